@@ -1,0 +1,40 @@
+"""Callbacks, one concern a file. They observe, and never change what is learned."""
+
+from lightning.pytorch import Callback, Trainer
+
+from blt_reasoner.callbacks.accuracy import AnswerAccuracy
+from blt_reasoner.callbacks.checkpoints import Checkpoints
+from blt_reasoner.callbacks.collapse import CollapseMonitor
+from blt_reasoner.callbacks.final_validation import FinalValidation
+from blt_reasoner.callbacks.forecast import ForecastQuality
+from blt_reasoner.callbacks.geometry import SlotGeometry
+from blt_reasoner.callbacks.layout import TensorBoardLayout
+from blt_reasoner.callbacks.predictions import PredictionWriter
+from blt_reasoner.callbacks.progress import ProgressBar
+from blt_reasoner.callbacks.retrieval import SlotRetrieval
+from blt_reasoner.callbacks.swap import SwapGap
+
+__all__ = [
+    "AnswerAccuracy",
+    "Checkpoints",
+    "CollapseMonitor",
+    "FinalValidation",
+    "ForecastQuality",
+    "PredictionWriter",
+    "ProgressBar",
+    "SlotGeometry",
+    "SlotRetrieval",
+    "SwapGap",
+    "TensorBoardLayout",
+    "default_callbacks",
+]
+
+
+def default_callbacks(trainer: Trainer) -> list[Callback]:
+    """Those that the trainer does not have yet, so that a user's own instance takes the default's place."""
+    kinds: list[type[Callback]] = [SlotGeometry, SlotRetrieval, SwapGap, AnswerAccuracy, ForecastQuality]
+    kinds += [CollapseMonitor, TensorBoardLayout, FinalValidation]
+    if trainer.checkpoint_callbacks:  # else checkpointing is off
+        kinds.append(Checkpoints)
+    present = trainer.callbacks  # type: ignore[attr-defined]
+    return [kind() for kind in kinds if not any(isinstance(callback, kind) for callback in present)]

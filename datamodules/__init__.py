@@ -1,0 +1,4 @@
+from blt_reasoner.datamodules.gsm8k import GSM8KDataModule
+from blt_reasoner.datamodules.rows import Columns
+
+__all__ = ["Columns", "GSM8KDataModule"]

@@ -1,0 +1,229 @@
+"""The Lightning module: the model, the weighted sum of the loss, and the optimiser."""
+
+import math
+import pkgutil
+import shutil
+from dataclasses import asdict
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, LightningModule
+from torch import Tensor
+
+from blt_reasoner.backbone import locate
+from blt_reasoner.calibration import calibrate
+from blt_reasoner.errors import ReasonerError, require_at_least
+from blt_reasoner.evaluation import Evaluation
+from blt_reasoner.heads import MAHConfig
+from blt_reasoner.lightning_modules import checkpoint as checkpoints
+from blt_reasoner.lightning_modules.schedule import rate_factor, warmup_length
+from blt_reasoner.losses import LossWeights
+from blt_reasoner.model import LatentModel
+from blt_reasoner.objective import loss_terms, require_finite
+from blt_reasoner.problems import Batch, Problem
+from blt_reasoner.reading import Reading
+from blt_reasoner.settings import Bottleneck, LoraSettings, ModelSettings
+from blt_reasoner.target_cache import FOLDER, TargetCache
+
+DEFAULT_CLIP = 1.0
+
+
+class ReasonerLightningModule(LightningModule):
+    """A LoRA language model that reads a question, thinks in K continuous slots, and writes the solution.
+
+    Args:
+        backbone: A Hub id or a folder, of the GPT-2, Llama or Qwen3 family.
+        num_slots: K. With 0 and the bottleneck `open`, this is ordinary fine-tuning.
+        bottleneck: What the solution may attend to: the slots' states (`masked`), the slot vectors alone
+            (`strict`), or the question too (`open`).
+        pause: The control in which the slots are K learned vectors, the same for every problem.
+        parallel_passes: Update all slots together this many times, instead of one after another.
+        max_new_tokens: The most tokens generated for one problem.
+        activation_checkpointing: Recompute the question's and solution's activations, to save memory.
+        lora: The adapters.
+        loss: The weights of the loss terms.
+        mah: The head that forecasts where the decoder will fail.
+        learning_rate: AdamW's peak rate.
+        weight_decay: AdamW's weight decay.
+        warmup_steps: Steps to the peak rate; at most a tenth of the run.
+        callbacks: The import path of a function that gives a trainer's default callbacks; null for none.
+    """
+
+    def __init__(
+        self,
+        backbone: str = "Qwen/Qwen3-1.7B-Base",
+        num_slots: int = 16,
+        bottleneck: Bottleneck = "masked",
+        pause: bool = False,
+        parallel_passes: int | None = None,
+        max_new_tokens: int = 384,
+        activation_checkpointing: bool = False,
+        lora: LoraSettings = LoraSettings(),
+        loss: LossWeights = LossWeights(),
+        mah: MAHConfig = MAHConfig(),
+        learning_rate: float = 5e-4,
+        weight_decay: float = 0.01,
+        warmup_steps: int = 50,
+        callbacks: str | None = "blt_reasoner.callbacks.default_callbacks",
+    ) -> None:
+        super().__init__()
+        rates = {"learning_rate": learning_rate, "weight_decay": weight_decay, "warmup_steps": warmup_steps}
+        require_at_least(0, **rates)
+        settings = ModelSettings(
+            backbone=locate(backbone),
+            num_slots=num_slots,
+            bottleneck=bottleneck,
+            pause=pause,
+            parallel_passes=parallel_passes,
+            max_new_tokens=max_new_tokens,
+            activation_checkpointing=activation_checkpointing,
+            lora=lora,
+            loss=loss,
+            mah=mah,
+        )
+        # Plain values, for `weights_only=True`. `callbacks` is left out: opening a file must not run code.
+        self.save_hyperparameters(asdict(settings) | rates)
+        self.model = LatentModel(settings)
+        self.default_callbacks = callbacks
+        self._caches: dict[str, TargetCache] = {}
+        self._target_folder: Path | None = None
+        self._problems: list[Problem] = []
+
+    def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
+        seed = hash((self.global_step, batch_idx, self.global_rank))
+        terms, weights = (
+            loss_terms(self.model, batch, self._cache("train"), seed),
+            self.model.settings.weights,
+        )
+        loss = (
+            weights.lambda_lm * terms["lm"]
+            + weights.lambda_id * terms["id"]
+            + weights.lambda_slot * terms["slot"]
+            + weights.lambda_kl * terms["kl"]
+            + weights.lambda_decor * terms["decor"]
+            + weights.lambda_mah * terms["mah"]
+        )
+        losses = {f"loss_{name}": value for name, value in terms.values.items()} | {"loss": loss}
+        require_finite(losses, terms.problems, self.global_step + 1)
+        self._problems += terms.problems
+        for name, value in (losses | terms.accuracies).items():
+            self.log(f"train/{name}", value.detach(), prog_bar=name in ("loss", "acc_z2y"), batch_size=1)
+        return {"loss": loss, "z": terms.z}
+
+    def validation_step(self, batch: Batch, batch_idx: int) -> Evaluation:  # type: ignore[override]
+        return Evaluation(
+            batch, Reading(self.model, batch.problems, batch.follower), self._cache("evaluation")
+        )
+
+    test_step = validation_step  # type: ignore[assignment]
+
+    def predict_step(self, batch: Batch, batch_idx: int) -> list[str]:
+        return [] if batch.filler else Reading(self.model, batch.problems).own_and_swapped_texts()[0]
+
+    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
+        return batch  # it is text
+
+    def configure_optimizers(self) -> Any:
+        optimizer = torch.optim.AdamW(
+            [weight for weight in self.parameters() if weight.requires_grad],
+            lr=self.hparams["learning_rate"],
+            weight_decay=self.hparams["weight_decay"],
+            fused=True,
+        )
+        factor = partial(
+            rate_factor, warmup_steps=self.hparams["warmup_steps"], total_steps=self._total_steps()
+        )
+        schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
+        return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
+
+    def configure_gradient_clipping(
+        self,
+        optimizer: Any,
+        gradient_clip_val: float | None = None,
+        gradient_clip_algorithm: str | None = None,
+    ) -> None:
+        """MAH is clipped on its own, so that it cannot change the reasoner's step."""
+        limit = DEFAULT_CLIP if gradient_clip_val is None else gradient_clip_val
+        groups: dict[str, list[Tensor]] = {"grad_norm": []}
+        for name, weight in self.model.named_parameters():
+            if weight.grad is not None:
+                groups.setdefault(
+                    "grad_norm_mah" if name.startswith("forecaster.") else "grad_norm", []
+                ).append(weight)
+        norms = {
+            name: torch.nn.utils.get_total_norm([w.grad for w in group]).to(self.device)
+            for name, group in groups.items()
+        }
+        require_finite(norms, self._problems, self.global_step + 1)
+        self._problems = []
+        for name, group in groups.items():
+            if limit and gradient_clip_algorithm == "value":
+                torch.nn.utils.clip_grad_value_(group, limit)
+            elif limit:
+                torch.nn.utils.clip_grads_with_norm_(group, limit, norms[name])
+        rate = optimizer.param_groups[0]["lr"]
+        self.log_dict({"train/grad_norm": norms["grad_norm"], "train/learning_rate": rate}, batch_size=1)
+
+    def configure_callbacks(self) -> list[Callback]:
+        return pkgutil.resolve_name(self.default_callbacks)(self.trainer) if self.default_callbacks else []
+
+    @property
+    def warming_up(self) -> bool:
+        return self.global_step <= warmup_length(self.hparams["warmup_steps"], self._total_steps())
+
+    def setup(self, stage: str) -> None:
+        if self.trainer.precision not in ("32-true", "bf16-mixed"):
+            raise ReasonerError(
+                f"The precision {self.trainer.precision} is not supported. Use bf16-mixed or 32-true: in the "
+                "others small updates vanish, or activations overflow."
+            )
+
+    def on_fit_start(self) -> None:
+        self._problems = []
+        self._close_caches()
+        if self.trainer.fast_dev_run:
+            return
+        self._target_folder = Path(str(self.trainer.log_dir), FOLDER)
+        if self.trainer.ckpt_path:  # a run that goes on in a new folder takes its targets along
+            earlier = Path(self.trainer.ckpt_path).with_name(FOLDER)
+            if self.trainer.is_global_zero and earlier.is_dir() and not self._target_folder.exists():
+                shutil.copytree(earlier, self._target_folder)
+            self.trainer.strategy.barrier()
+
+    def on_train_start(self) -> None:
+        if not self.model.calibrated:
+            calibrate(self.model, self.trainer.train_dataloader.dataset.problems)  # type: ignore[union-attr]
+
+    def teardown(self, stage: str) -> None:
+        self._close_caches()
+
+    def on_save_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.trim(checkpoint, self.model, self.trainer.precision)
+
+    def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
+        checkpoints.complete(checkpoint, self.model)
+        if self._trainer is not None and self.trainer.state.fn == "fit":
+            for name in "learning_rate", "weight_decay":
+                if (saved := checkpoint["hyper_parameters"][name]) != self.hparams[name]:
+                    raise ReasonerError(
+                        f"model.{name} is {self.hparams[name]}, but a resumed run goes on with its saved "
+                        f"optimiser, which has {saved}. Leave the setting as it was, or start a new run."
+                    )
+
+    def _total_steps(self) -> float:
+        steps = self.trainer.estimated_stepping_batches
+        return math.inf if steps < 0 else steps
+
+    def _cache(self, stage: str) -> TargetCache:
+        """One for each stage, so that when validation runs has no bearing on training's targets."""
+        if stage not in self._caches:
+            name = f"{stage}-{self.trainer.precision}" if self._target_folder else ""
+            self._caches[stage] = TargetCache(self.model.backbone, self._target_folder, name)
+        return self._caches[stage]
+
+    def _close_caches(self) -> None:
+        for cache in self._caches.values():
+            cache.close()
+        self._caches, self._target_folder = {}, None

@@ -1,0 +1,48 @@
+"""The rules that name a collapse. Stable rank is not among them: healthy runs can have a low one."""
+
+from collections.abc import Mapping
+from typing import NamedTuple
+
+from blt_reasoner.settings import ModelSettings
+
+IGNORED_BELOW = 0.02  # the swap gap, as a share of the NLL
+
+
+class Collapse(NamedTuple):
+    figure: str  # its tag, without the stage
+    meaning: str
+    advice: str
+
+
+CONSTANT = Collapse(
+    "spread",
+    "the slots are the same for every problem",
+    "Keep loss.lambda_slot above 0, and try a larger batch (more negatives) or a lower learning rate.",
+)
+COPIES = Collapse(
+    "slot_spread",
+    "the slots are copies of each other",
+    "Keep loss.lambda_slot above 0, and try data.chunking spread or a loss.lambda_decor above 0.",
+)
+SHRUNK = Collapse(
+    "z_rms",
+    "the slots have shrunk to nothing",
+    "Try a loss.lambda_kl ten times lower, and keep loss.lambda_slot above 0.",
+)
+IGNORED = Collapse(
+    "swap_gap",
+    "the decoder ignores the slots",
+    "Train for longer, or try bottleneck masked, more slots or a higher lora.rank.",
+)
+
+
+def collapses(figures: Mapping[str, float], settings: ModelSettings) -> list[Collapse]:
+    """The rules that hold for these figures, of those that apply to such a model."""
+    if not settings.thinks:
+        return []
+    limits = {CONSTANT: 0.01, SHRUNK: 0.05}
+    if settings.num_slots > 1:
+        limits[COPIES] = 0.01
+    if settings.bottleneck != "open" and "nll" in figures:
+        limits[IGNORED] = IGNORED_BELOW * figures["nll"]
+    return [rule for rule, limit in limits.items() if figures.get(rule.figure, limit) < limit]

@@ -1,0 +1,36 @@
+"""Greedy, cached decoding, from the same memory that training gives y."""
+
+from collections.abc import Sequence
+
+import torch
+
+from blt_reasoner.memory import Memory
+from blt_reasoner.runner import Runner
+from blt_reasoner.step_attention import StepAttention
+from blt_reasoner.tokens import Ids, Tokens
+
+
+@torch.no_grad()
+def generate(runner: Runner, tokens: Tokens, memory: Memory, max_new_tokens: int | Sequence[int]) -> Ids:
+    """Each row's tokens, up to and with end-of-text, or up to its limit or the backbone's last position.
+
+    A finished row leaves the batch.
+    """
+    limits = torch.minimum(
+        torch.tensor(max_new_tokens, device=runner.device), tokens.max_positions - memory.position
+    )
+    steps = int(limits.max())
+    attention = StepAttention(memory, steps)
+    rows = torch.arange(len(limits), device=runner.device)
+    written = rows.new_full((len(rows), steps), -1)
+    token = torch.full_like(rows, tokens.separator)
+    for step in range(steps):
+        token = runner.output.logits(runner.step(runner.embedding(token), attention).last).argmax(-1)
+        written[rows, step] = token
+        alive = (token != tokens.end) & (limits[rows] > step + 1)
+        if not alive.all():
+            if not alive.any():
+                break
+            kept = attention.keep(alive)
+            rows, token = rows[kept], token[kept]
+    return [[token for token in row if token >= 0] for row in written.tolist()]

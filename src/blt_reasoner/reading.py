@@ -1,0 +1,104 @@
+"""One batch through the model. Each result is computed when first asked for, and once."""
+
+from collections.abc import Sequence
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from blt_reasoner.forecast import Forecast, forecast_states, forecast_targets
+from blt_reasoner.generation import generate
+from blt_reasoner.memory import Memory
+from blt_reasoner.model import Decoded, LatentModel, Thought
+from blt_reasoner.packing import pack
+from blt_reasoner.problems import Problem
+from blt_reasoner.runner import Runner
+from blt_reasoner.tokens import Ids
+
+
+class Reading:
+    """Training, validation, prediction and the audit all ask this for what they need.
+
+    With a `follower`, each problem has a donor for swaps: the next problem, and for the last the follower.
+    """
+
+    def __init__(
+        self,
+        model: LatentModel,
+        problems: Sequence[Problem],
+        follower: Problem | None = None,
+        *,
+        runner: Runner | None = None,
+        aligned: bool = False,
+    ) -> None:
+        self.model, self.problems, self.tokens = model, problems, model.backbone.tokens
+        self.has_donors = follower is not None and model.settings.num_slots > 0
+        everyone = [*problems, follower] if follower is not None and self.has_donors else problems
+        self.tokens.check_fit(everyone, model.settings.num_slots, with_solutions=False)
+        self.runner = runner or model.runner()
+        self._thoughts = model.think(self.runner, self.tokens.questions(everyone), aligned=aligned)
+        self.thought = self._thoughts.take(slice(len(problems))) if self.has_donors else self._thoughts
+
+    @cached_property
+    def donor(self) -> Thought:
+        assert self.has_donors
+        return self._thoughts.take(slice(1, None))
+
+    @cached_property
+    def memory(self) -> Memory:
+        return self.with_slots(self.thought.slots)
+
+    def with_slots(self, slots: Memory) -> Memory:
+        """What y may read if the slots' states, and their positions, are these."""
+        return self.model.readable(self.thought.question, slots)
+
+    def with_vectors(self, z: Tensor) -> Memory:
+        """What y may read if the slots' vectors are these, and the question is kept."""
+        return self.with_slots(self.model.place(self.runner, z, self.thought.question).slots)
+
+    @cached_property
+    def solutions(self) -> Ids:
+        self.tokens.check_fit(self.problems, self.model.settings.num_slots)
+        return self.tokens.solutions(self.problems)
+
+    @cached_property
+    def decoded(self) -> Decoded:
+        """The gold solutions, teacher-forced."""
+        return self.model.decode(self.runner, self.memory, self.solutions)
+
+    def nll(self, memory: Memory | None = None) -> Tensor:
+        """Each gold solution's summed NLL [B], given its own memory or another."""
+        if memory is None:
+            return self.decoded.packing.sum(self.decoded.nll)
+        # A longer donor could push y past the backbone's last position.
+        room = self.tokens.max_positions - self.decoded.packing.sizes
+        memory = Memory(memory.layers, memory.visible, torch.minimum(memory.position, room))
+        return self.decoded.packing.sum(self.model.decode(self.runner, memory, self.solutions).nll)
+
+    def generate(self, memory: Memory) -> Ids:
+        return generate(self.runner, self.tokens, memory, self.model.settings.max_new_tokens)
+
+    def own_and_swapped_texts(self) -> tuple[list[str], list[str] | None]:
+        """Generated from each problem's own slots, and from its donor's states."""
+        if self.has_donors and self.model.settings.bottleneck != "open":
+            texts = self.tokens.text(self.generate(self._thoughts.slots))  # y reads nothing else
+            return texts[:-1], texts[1:]
+        own = self.tokens.text(self.generate(self.memory))
+        return own, self.tokens.text(
+            self.generate(self.with_slots(self.donor.slots))
+        ) if self.has_donors else None
+
+    def forecast_states(self, decoded: Decoded) -> Tensor:
+        return forecast_states(self.thought.tapped, decoded.packing.pad(decoded.states.tapped))
+
+    def forecast(self, decoded: Decoded) -> Forecast:
+        assert self.model.forecaster is not None
+        return self.model.forecaster(self.forecast_states(decoded), self.thought.z)
+
+    def forecast_targets(self) -> tuple[Tensor, Tensor]:
+        """What MAH should forecast on the gold solutions, and where; both [B, K + T]."""
+        packing = self.decoded.packing
+        chunk = packing.pad(pack(self.tokens.chunk_of_token(self.problems), self.model.device)[0])
+        return forecast_targets(
+            packing.pad(self.decoded.nll), packing.real, chunk, self.model.settings.num_slots
+        )

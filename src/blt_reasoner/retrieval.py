@@ -1,0 +1,68 @@
+"""Does each slot pick out its own chunk?"""
+
+import torch
+from torch import Tensor
+
+from blt_reasoner.precision import full_precision
+
+POOL = 16  # problems; fixed, so that validation figures do not depend on the batch size
+
+
+def similarity(queries: Tensor, keys: Tensor) -> Tensor:
+    with full_precision(queries.device):
+        return queries.float() @ keys.float().mT
+
+
+def candidates(ids: Tensor) -> Tensor:
+    """[P] to [P, P]: a pair competes with its own target and the different ones, never with an equal one."""
+    return (ids[:, None] != ids) | torch.eye(len(ids), dtype=torch.bool, device=ids.device)
+
+
+class Pairs:
+    """The P (problem, slot) pairs that have a chunk, from ids [B, K] that are −1 elsewhere."""
+
+    def __init__(self, ids: Tensor) -> None:
+        self.problem, self.slot = (ids >= 0).nonzero(as_tuple=True)
+        self.ids = self.select(ids)
+        self.anywhere = candidates(self.ids)
+        self.same_problem = self.anywhere & (self.problem[:, None] == self.problem)
+        self.same_slot = self.anywhere & (self.slot[:, None] == self.slot)
+
+    def select(self, per_slot: Tensor) -> Tensor:
+        return per_slot[self.problem, self.slot]
+
+    def hits(self, z_emb: Tensor, y_emb: Tensor) -> dict[str, Tensor]:
+        """Whether the right partner ranks first, for each pair: [P, e] twice to [P] by name."""
+        scores = similarity(z_emb, y_emb)
+        return {
+            "acc_z2y": _first(scores, self.anywhere),
+            "acc_y2z": _first(scores.T, self.anywhere),
+            "acc_within_problem": _first(scores, self.same_problem),
+        }
+
+
+def pooled_retrieval(z_emb: Tensor, donor_emb: Tensor, y_emb: Tensor, ids: Tensor) -> dict[str, Tensor]:
+    """Each accuracy beside its controls, in pools of 16 problems. Embeddings are [B, K, e], ids [B, K]."""
+    pools = []
+    for own, donor, target, pool in zip(
+        *(x.split(POOL) for x in (z_emb, donor_emb, y_emb, ids)), strict=True
+    ):
+        pairs = Pairs(pool)
+        own, donor, target = map(pairs.select, (own, donor, target))
+        hits = pairs.hits(own, target)
+        hits |= {f"{name}_swapped": hit for name, hit in pairs.hits(donor, target).items()}
+        hits["acc_same_slot"] = _first(similarity(own, target), pairs.same_slot)
+        hits["acc_chance"] = 1 / pairs.anywhere.sum(1)
+        hits["acc_same_slot_chance"] = 1 / pairs.same_slot.sum(1)
+        hits["acc_within_problem_chance"] = 1 / pairs.same_problem.sum(1)
+        pools.append(hits)
+    return {name: torch.cat([hits[name] for hits in pools]).mean() for name in pools[0]}
+
+
+def _first(scores: Tensor, allowed: Tensor) -> Tensor:
+    """A tie among n candidates earns 1/n, so that constant slots score chance."""
+    if not len(scores):
+        return scores.new_zeros(0)
+    scores = scores.masked_fill(~allowed, -torch.inf)
+    top = scores >= scores.amax(1, keepdim=True) - 1e-6
+    return top.diagonal() / top.sum(1).clamp(min=1)

@@ -1,0 +1,139 @@
+"""Runs a Hugging Face model on packed rows. Between passes the model is an ordinary one."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+import torch
+from peft import PeftModel
+from peft.tuners.lora import Linear as LoraLinear
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+from transformers import AttentionInterface
+
+from blt_reasoner.folding import FoldedLinear
+from blt_reasoner.memory import Memory
+from blt_reasoner.packed_attention import PackedAttention
+from blt_reasoner.packing import Packing
+from blt_reasoner.precision import compute_dtype
+from blt_reasoner.step_attention import StepAttention
+from blt_reasoner.token_scores import OutputLayer
+
+Attention = Callable[[int, Tensor, Tensor, Tensor, float], Tensor]
+Forwards = dict[nn.Module, Callable[..., Any]]
+TAP_DEPTH = 0.75
+
+
+class States(NamedTuple):
+    last: Tensor  # [N, d], of the last layer
+    tapped: Tensor  # [N, d], at three quarters of the depth, detached
+
+
+class Runner:
+    """The backbone as its weights stand now. Make a new one after each optimiser step."""
+
+    def __init__(self, model: Any, *, adapters: bool = True, checkpointing: bool = False) -> None:
+        self.lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.embedding = self.lm.get_input_embeddings()
+        self.device: torch.device = self.embedding.weight.device
+        self.dtype = compute_dtype(self.device, otherwise=self.embedding.weight.dtype)
+        self.checkpointing = checkpointing
+        self.forwards: Forwards = {}
+        self.blocks = nn.ModuleList()
+        for module in self.lm.base_model.modules():
+            if isinstance(module, LoraLinear):
+                self.forwards[module] = FoldedLinear(module, self.dtype) if adapters else module.base_layer
+            elif isinstance(module, nn.ModuleList) and not self.blocks:
+                self.blocks = module
+
+    @cached_property
+    def output(self) -> OutputLayer:
+        return OutputLayer(self.lm.get_output_embeddings(), self.dtype)
+
+    def read(self, inputs: Tensor, packing: Packing, memory: Memory | None = None) -> States:
+        """One pass over embeddings [N, d], whose rows go on from `memory`."""
+        return self._packed(inputs, PackedAttention(packing, memory, keep=False), None)[0]
+
+    def remember(
+        self, inputs: Tensor, packing: Packing, memory: Memory | None = None, start: Tensor | None = None
+    ) -> tuple[States, Memory]:
+        """`read`, which also returns the pass's own memory. `start` [B] moves the rows' first positions."""
+        attention = PackedAttention(packing, memory, keep=True)
+        states, position = self._packed(inputs, attention, start)
+        return states, attention.release(position)
+
+    def step(self, inputs: Tensor, attention: StepAttention) -> States:
+        """One new position for each row: embeddings [B, d]."""
+        states = self.run(inputs, attention.position, attention)
+        attention.advance()
+        return states
+
+    def run(self, inputs: Tensor, positions: Tensor, attention: Attention) -> States:
+        tapped: list[Tensor] = []
+        block = self.blocks[max(round(TAP_DEPTH * len(self.blocks)), 1) - 1]
+        hook = block.register_forward_hook(lambda _, __, out: tapped.append(out[0].detach()))
+        with hook, self._installed():
+            output = self.lm.base_model(
+                inputs_embeds=inputs[None].to(self.embedding.weight.dtype),
+                position_ids=positions[None],
+                use_cache=False,
+                blt_attention=attention,
+            )
+        return States(output.last_hidden_state[0], tapped[0].view(inputs.shape))
+
+    def _packed(
+        self, inputs: Tensor, attention: PackedAttention, start: Tensor | None
+    ) -> tuple[States, Tensor]:
+        packing = attention.packing
+        if start is None:
+            start = torch.zeros_like(packing.sizes) if attention.memory is None else attention.memory.position
+        recomputed: Forwards = {}
+        if self.checkpointing and torch.is_grad_enabled():
+            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._installed())}
+            recomputed = {block: partial(checkpoint, block.forward, **options) for block in self.blocks}
+        with _replaced(recomputed):
+            return self.run(inputs, start[packing.row] + packing.column, attention), start + packing.sizes
+
+    @contextmanager
+    def _installed(self) -> Iterator[None]:
+        config = self.lm.config
+        usual, config._attn_implementation = config._attn_implementation, "blt_reasoner"
+        try:
+            with _replaced(self.forwards):
+                yield
+        finally:
+            config._attn_implementation = usual
+
+
+@contextmanager
+def _replaced(forwards: Forwards) -> Iterator[None]:
+    for module, forward in forwards.items():
+        vars(module)["forward"] = forward
+    try:
+        yield
+    finally:
+        for module in forwards:
+            del vars(module)["forward"]
+
+
+def _attend(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    blt_attention: Attention,
+    scaling: float | None = None,
+    **options: Any,
+) -> tuple[Tensor, None]:
+    """What transformers calls in each layer, with tensors of [1, heads, N, D]."""
+    for option in "sliding_window", "softcap", "s_aux":
+        if options.get(option) is not None:
+            raise NotImplementedError(f"its attention uses {option}")
+    query, key, value = (tensor.squeeze(0).transpose(0, 1) for tensor in (query, key, value))
+    return blt_attention(module.layer_idx, query, key, value, scaling or query.size(-1) ** -0.5)[None], None
+
+
+AttentionInterface.register("blt_reasoner", _attend)

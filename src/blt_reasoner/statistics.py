@@ -1,0 +1,40 @@
+"""95% intervals, in which problems and not tokens are the independent units; and rank correlation."""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy import stats
+from torch import Tensor
+
+RESAMPLES = 2000
+
+
+class Interval(NamedTuple):
+    value: float
+    low: float
+    high: float
+
+
+def proportion(count: int, total: int) -> Interval:
+    """Wilson's interval, which stays sensible at 0% and 100%."""
+    low, high = stats.binomtest(count, total).proportion_ci(method="wilson")
+    return Interval(count / total, float(low), float(high))
+
+
+def ratio(sums: Tensor, counts: Tensor) -> Interval:
+    """Σ sums / Σ counts over problems [B], with a seeded percentile bootstrap.
+
+    Give each problem's difference between two conditions to get a paired interval.
+    """
+    table = np.stack([sums.double().cpu().numpy(), counts.double().cpu().numpy()])
+    generator, size = np.random.default_rng(0), len(sums)
+    totals = np.array([table[:, generator.integers(size, size=size)].sum(1) for _ in range(RESAMPLES)])
+    low, high = np.quantile(totals[:, 0] / totals[:, 1], [0.025, 0.975])
+    return Interval(float(table[0].sum() / table[1].sum()), float(low), float(high))
+
+
+def rank_correlation(forecast: Tensor, truth: Tensor) -> float:
+    """Spearman's; 0 where either is constant."""
+    if len(forecast.unique()) < 2 or len(truth.unique()) < 2:
+        return 0.0
+    return float(stats.spearmanr(forecast.cpu().numpy(), truth.cpu().numpy()).statistic)

@@ -1,0 +1,75 @@
+"""Text to token ids and back. Nothing is ever cut."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from blt_reasoner.errors import ReasonerError
+from blt_reasoner.problems import Problem
+
+Ids = list[list[int]]
+
+
+def encode(tokenizer: Any, texts: Sequence[str], *, special: bool = False, **options: Any) -> Any:
+    """A literal `<|endoftext|>` in a text stays text."""
+    return tokenizer(
+        list(texts), add_special_tokens=special, split_special_tokens=True, verbose=False, **options
+    )
+
+
+class Tokens:
+    """The backbone's tokenizer, and its limit on positions."""
+
+    def __init__(self, backbone: str, tokenizer: Any, max_positions: int | None) -> None:
+        self.tokenizer = tokenizer
+        self.max_positions = max_positions or 2**31
+        if tokenizer.eos_token_id is None or not encode(tokenizer, ["1 a"]).input_ids[0]:
+            raise ReasonerError(
+                f"The backbone {backbone} has no usable tokenizer: it must encode text and have an "
+                "end-of-text token. Save the tokenizer's files in the same folder as the weights."
+            )
+        self.end: int = tokenizer.eos_token_id
+        self.separator: int = (encode(tokenizer, ["\n"]).input_ids[0] or [self.end])[-1]
+
+    def questions(self, problems: Sequence[Problem]) -> Ids:
+        """With whatever start token the backbone expects."""
+        return encode(self.tokenizer, [problem.question for problem in problems], special=True).input_ids
+
+    def solutions(self, problems: Sequence[Problem]) -> Ids:
+        """The tokens to predict, end-of-text included."""
+        rows = encode(self.tokenizer, [problem.solution for problem in problems]).input_ids
+        return [[*row, self.end] for row in rows]
+
+    def chunk_of_token(self, problems: Sequence[Problem]) -> Ids:
+        """For each token of `solutions`, the chunk in which it ends, or −1."""
+        texts = [problem.solution for problem in problems]
+        rows = encode(self.tokenizer, texts, return_offsets_mapping=True).offset_mapping
+        result = []
+        for problem, offsets in zip(problems, rows, strict=True):
+            chunk_before = [-1] * (len(problem.solution) + 1)
+            for chunk, (start, end) in enumerate(problem.spans):
+                chunk_before[start + 1 : end + 1] = [chunk] * (end - start)
+            result.append([chunk_before[end] for _, end in offsets] + [-1])
+        return result
+
+    def text(self, ids: Ids) -> list[str]:
+        return self.tokenizer.batch_decode(ids, skip_special_tokens=True, clean_up_tokenization_spaces=False)
+
+    def surely_fits(self, size_in_bytes: Any, num_slots: int) -> Any:
+        """A token is at least a byte, so most rows need no tokenising to be cleared. Takes arrays too."""
+        return size_in_bytes + num_slots + 8 <= self.max_positions
+
+    def check_fit(self, problems: Sequence[Problem], num_slots: int, *, with_solutions: bool = True) -> None:
+        for problem in problems:
+            size = len((problem.question + problem.solution).encode())
+            if self.surely_fits(size, num_slots):
+                continue
+            x, y = (
+                len(self.questions([problem])[0]),
+                len(self.solutions([problem])[0]) if with_solutions else 1,
+            )
+            if x + num_slots + y > self.max_positions:
+                raise ReasonerError(
+                    f"{problem.origin}: too long for the backbone. The question's {x} tokens, {num_slots} slots "
+                    f"and the solution's {y} tokens exceed its {self.max_positions} positions. Shorten or "
+                    "remove the row, or use a backbone with a longer context."
+                )

@@ -15,6 +15,7 @@ from blt_reasoner.precision import compute_dtype
 from blt_reasoner.runner import Runner
 from blt_reasoner.settings import LoraSettings
 from blt_reasoner.support import check_behaviour, check_config
+from blt_reasoner.token_scores import OutputLayer
 from blt_reasoner.tokens import Tokens
 
 
@@ -30,8 +31,8 @@ class Backbone(nn.Module):
         self._frozen = list(lm.parameters())
         self._fits_bfloat16 = all(weight.dtype == torch.bfloat16 for weight in self._frozen)
         self.fingerprint = _fingerprint(lm)
+        self._output: OutputLayer | None = None
         self._store(torch.bfloat16)
-        check_behaviour(name, lm.train())
         config = LoraConfig(
             r=lora.rank,
             lora_alpha=lora.alpha or 2 * lora.rank,
@@ -54,18 +55,23 @@ class Backbone(nn.Module):
                 f"lora.targets {lora.targets} include the embeddings or the output layer; these stay frozen."
             )
 
+        check_behaviour(name, lm.train())
+
     def runner(self, *, adapters: bool = True, checkpointing: bool = False) -> Runner:
         """In bfloat16 under autocast, otherwise in float32."""
-        self._store(compute_dtype(self._frozen[0].device))
-        return Runner(self.peft, adapters=adapters, checkpointing=checkpointing)
+        device = self._frozen[0].device
+        dtype = compute_dtype(device)
+        if self._output is None or (self._output.weight.device, self._output.weight.dtype) != (device, dtype):
+            with torch.inference_mode(False):  # these outlive a validation loop
+                self._store(dtype)
+                self._output = OutputLayer(self.peft.get_output_embeddings(), dtype)
+        return Runner(self.peft, self._output, adapters=adapters, checkpointing=checkpointing)
 
     def _store(self, compute: torch.dtype) -> None:
         """Hold the frozen weights in bfloat16 only when that loses nothing."""
         dtype = torch.bfloat16 if self._fits_bfloat16 and compute == torch.bfloat16 else torch.float32
-        if self._frozen[0].dtype != dtype:
-            with torch.inference_mode(False):  # they outlive a validation loop
-                for weight in self._frozen:
-                    weight.data = weight.data.to(dtype)
+        for weight in self._frozen:
+            weight.data = weight.data.to(dtype)
 
 
 def locate(name: str | Path) -> str:

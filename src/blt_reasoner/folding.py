@@ -1,6 +1,6 @@
 """LoRA folded into its layer's weight, once for all the passes of a step.
 
-Each pass then costs one matrix product a layer, forward and backward. The adapter's gradients still come
+Each pass then costs one matrix product a layer, forward and backward. The adapters' gradients still come
 through autograd, so DDP, accumulation and clipping see them.
 """
 
@@ -9,68 +9,51 @@ from typing import Any
 
 import torch
 import torch.nn.functional as F
-from peft.tuners.lora import Linear as LoraLinear
 from torch import Tensor
 
 ROWS_WORTH_A_PRODUCT = 256
 
 
 class FoldedLinear:
-    """Stands in for a LoRA layer's `forward` until its parameters next change."""
+    """Stands in for PEFT LoRA layers until their parameters next change.
 
-    def __init__(self, layer: LoraLinear, dtype: torch.dtype) -> None:
-        (adapter,) = layer.active_adapters
-        a, b = (
-            layer.get_parameter(f"lora_A.{adapter}.weight"),
-            layer.get_parameter(f"lora_B.{adapter}.weight"),
-        )
+    Several layers that read the same input become one, with their outputs side by side. `scratch` is
+    float32 room that all layers use in turn, since fresh memory costs more than the sums.
+    """
+
+    def __init__(self, *layers: Any, dtype: torch.dtype, scratch: Tensor) -> None:
+        downs = [layer.lora_A[layer.active_adapters[0]].weight for layer in layers]
+        ups = [
+            layer.lora_B[layer.active_adapters[0]].weight * layer.scaling[layer.active_adapters[0]]
+            for layer in layers
+        ]
+        a, b = torch.cat(downs), torch.block_diag(*ups)
         with torch.no_grad():
-            self.fold = _Fold(layer, a, b * layer.scaling[adapter], dtype)
-        self.link = (
-            _Adapter.apply(a, b, self.fold, layer.scaling[adapter]) if torch.is_grad_enabled() else None
-        )
+            weight = a.new_empty(len(b), a.size(1), dtype=dtype)
+            if layers[0].fan_in_fan_out:  # GPT-2 stores [in, out], and copying across that is slow
+                weight = weight.view(weight.shape[::-1]).T
+            for part in zip(layers, downs, ups, weight.split([len(up) for up in ups]), strict=True):
+                _fold(*part, scratch)
+            biases = [layer.base_layer.bias for layer in layers]
+            bias = None if biases[0] is None else torch.cat(biases).to(dtype)
+        self.fold = Fold(weight, bias, a.detach().to(dtype), b.detach().to(dtype))
+        self.link = _Adapter.apply(a, b, self.fold)
 
     def __call__(self, x: Tensor) -> Tensor:
         x = x.to(self.fold.weight.dtype)
-        if self.link is None:
-            return F.linear(x, self.fold.weight, self.fold.bias)
-        return _Product.apply(x, self.link, self.fold)
+        return _Product.apply(x, self.link, self.fold) if torch.is_grad_enabled() else self.fold.forward(x)
 
 
-class _Fold:
-    """W + B·A, and the gradients of A and B as the passes' backward steps bring them."""
-
-    def __init__(self, layer: LoraLinear, a: Tensor, b: Tensor, dtype: torch.dtype) -> None:
-        base, transposed = layer.get_base_layer(), layer.fan_in_fan_out  # GPT-2 stores [in, out]
-        weight = base.weight.to(torch.float32, copy=True)
-        weight.addmm_(*((a.T, b.T) if transposed else (b, a)))
-        if base.weight.dtype == torch.bfloat16:
-            # W lies on the bfloat16 grid, so rounding to the nearest value would undo any small update.
-            # Adding noise to the bits about to be cut keeps the update on average.
-            weight.view(torch.int32).add_(_dither(weight.shape, weight.device)).bitwise_and_(-(1 << 16))
-        self.weight = weight.to(dtype).T if transposed else weight.to(dtype)
-        self.bias = None if base.bias is None else base.bias.to(dtype)
-        self.a, self.b = a.to(dtype), b.to(dtype)
-        self.waiting: list[tuple[Tensor, Tensor]] = []
-        self.waiting_rows = 0
-        self.gradients: list[tuple[Tensor, Tensor]] = []
-
-    def note(self, x: Tensor, grad: Tensor) -> None:
-        """A slot step has few rows, so it waits to share its products with the other steps."""
-        self.waiting.append((x, grad))
-        self.waiting_rows += x.numel() // x.size(-1)
-        if self.waiting_rows >= ROWS_WORTH_A_PRODUCT:
-            self.settle()
-
-    def settle(self) -> None:
-        if self.waiting:
-            x, grad = (_rows(tensors) for tensors in zip(*self.waiting, strict=True))
-            self.gradients.append(((grad @ self.b).T @ x, (F.linear(x, self.a).T @ grad).T))
-            self.waiting, self.waiting_rows = [], 0
-
-
-def _rows(tensors: tuple[Tensor, ...]) -> Tensor:
-    return (tensors[0] if len(tensors) == 1 else torch.cat(tensors, -2)).flatten(0, -2)
+def _fold(layer: Any, a: Tensor, b: Tensor, out: Tensor, scratch: Tensor) -> None:
+    frozen = layer.base_layer.weight
+    if layer.fan_in_fan_out:
+        a, b, out = b.T, a.T, out.T
+    weight = scratch.resize_(frozen.shape).copy_(frozen).addmm_(b, a)
+    if frozen.dtype == torch.bfloat16:
+        # W lies on the bfloat16 grid, so rounding to the nearest value would undo any small update. Adding
+        # noise to the bits about to be cut keeps the update on average.
+        weight.view(torch.int32).add_(_dither(weight.shape, weight.device)).bitwise_and_(-(1 << 16))
+    out.copy_(weight)
 
 
 @lru_cache(maxsize=16)
@@ -80,30 +63,60 @@ def _dither(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.randint(1 << 16, shape, dtype=torch.int32, generator=generator).to(device)
 
 
+class Fold:
+    """W + B·A, and the gradients of A and B as the passes' backward steps bring them."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> None:
+        self.weight, self.bias, self.a, self.b = weight, bias, a, b
+        self.waiting: list[tuple[Tensor, Tensor]] = []
+        self.waiting_rows = 0
+        self.gradients: list[tuple[Tensor, Tensor]] = []
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.weight, self.bias)
+
+    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
+        """Returns x's gradient. For the adapter's, a slot step's few rows wait for those of the other steps."""
+        self.waiting.append((x, grad))
+        self.waiting_rows += x.numel() // x.size(-1)
+        if self.waiting_rows >= ROWS_WORTH_A_PRODUCT:
+            self.settle()
+        return grad @ self.weight
+
+    def settle(self) -> None:
+        if self.waiting:
+            x, grad = (_rows(tensors) for tensors in zip(*self.waiting, strict=True))
+            self.gradients.append(((grad @ self.b).T @ x, F.linear(x, self.a).T @ grad))
+            self.waiting, self.waiting_rows = [], 0
+
+
+def _rows(tensors: tuple[Tensor, ...]) -> Tensor:
+    return (tensors[0] if len(tensors) == 1 else torch.cat(tensors, -2)).flatten(0, -2)
+
+
 class _Adapter(torch.autograd.Function):
     """Its empty output feeds every product, so its backward step runs after all of theirs."""
 
     @staticmethod
-    def forward(ctx: Any, a: Tensor, b: Tensor, fold: _Fold, scaling: float) -> Tensor:
-        ctx.fold, ctx.scaling = fold, scaling
+    def forward(ctx: Any, a: Tensor, b: Tensor, fold: Fold) -> Tensor:
+        ctx.fold = fold
         return a.new_empty(0)
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor, None, None]:
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor, Tensor, None]:
         ctx.fold.settle()
         parts, ctx.fold.gradients = ctx.fold.gradients, []
         grad_a, grad_b = (torch.stack(part).sum(0, dtype=torch.float32) for part in zip(*parts, strict=True))
-        return grad_a, grad_b * ctx.scaling, None, None
+        return grad_a, grad_b.T, None
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, link: Tensor, fold: _Fold) -> Tensor:
+    def forward(ctx: Any, x: Tensor, link: Tensor, fold: Fold) -> Tensor:
         ctx.save_for_backward(x)
         ctx.fold = fold
-        return F.linear(x, fold.weight, fold.bias)
+        return fold.forward(x)
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, None, None]:
-        ctx.fold.note(*ctx.saved_tensors, grad)
-        return grad @ ctx.fold.weight if ctx.needs_input_grad[0] else None, None, None
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+        return ctx.fold.backward(*ctx.saved_tensors, grad), None, None

@@ -39,7 +39,7 @@ class PackedAttention:
         with torch.autocast(query.device.type, enabled=False):
             parts = zip(self._split(query.to(dtype)), groups, self.masks, strict=True)
             outputs = [self._attend(*part, scale) for part in parts]
-        joined = torch.cat(outputs, 1)[0] if self.by_row else self.packing.unpad(outputs[0])
+        joined = torch.cat(outputs, 1).squeeze(0) if self.by_row else self.packing.unpad(outputs[0])
         return joined.to(value.dtype)
 
     def release(self, position: Tensor) -> Memory:

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
-from functools import cached_property, partial
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
 from blt_reasoner.folding import FoldedLinear
+from blt_reasoner.llama_block import LlamaBlock, has_stand_in
 from blt_reasoner.memory import Memory
 from blt_reasoner.packed_attention import PackedAttention
 from blt_reasoner.packing import Packing
@@ -33,23 +34,30 @@ class States(NamedTuple):
 class Runner:
     """The backbone as its weights stand now. Make a new one after each optimiser step."""
 
-    def __init__(self, model: Any, *, adapters: bool = True, checkpointing: bool = False) -> None:
+    def __init__(
+        self,
+        model: Any,
+        output: OutputLayer | None = None,
+        *,
+        adapters: bool = True,
+        checkpointing: bool = False,
+    ) -> None:
         self.lm = model.get_base_model() if isinstance(model, PeftModel) else model
         self.embedding = self.lm.get_input_embeddings()
         self.device: torch.device = self.embedding.weight.device
-        self.dtype = compute_dtype(self.device, otherwise=self.embedding.weight.dtype)
+        self.output = output or OutputLayer(self.lm.get_output_embeddings(), self.embedding.weight.dtype)
         self.checkpointing = checkpointing
+        dtype = compute_dtype(self.device, otherwise=self.embedding.weight.dtype)
+        fold = partial(FoldedLinear, dtype=dtype, scratch=torch.empty(0, device=self.device))
+        self.blocks = next(
+            module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList)
+        )
         self.forwards: Forwards = {}
-        self.blocks = nn.ModuleList()
-        for module in self.lm.base_model.modules():
-            if isinstance(module, LoraLinear):
-                self.forwards[module] = FoldedLinear(module, self.dtype) if adapters else module.base_layer
-            elif isinstance(module, nn.ModuleList) and not self.blocks:
-                self.blocks = module
-
-    @cached_property
-    def output(self) -> OutputLayer:
-        return OutputLayer(self.lm.get_output_embeddings(), self.dtype)
+        if adapters and all(map(has_stand_in, self.blocks)):
+            self.forwards = {block: LlamaBlock(block, fold) for block in self.blocks}
+        else:
+            layers = (module for module in self.lm.base_model.modules() if isinstance(module, LoraLinear))
+            self.forwards = {layer: fold(layer) if adapters else layer.base_layer for layer in layers}
 
     def read(self, inputs: Tensor, packing: Packing, memory: Memory | None = None) -> States:
         """One pass over embeddings [N, d], whose rows go on from `memory`."""
@@ -69,18 +77,29 @@ class Runner:
         attention.advance()
         return states
 
-    def run(self, inputs: Tensor, positions: Tensor, attention: Attention) -> States:
-        tapped: list[Tensor] = []
-        block = self.blocks[max(round(TAP_DEPTH * len(self.blocks)), 1) - 1]
-        hook = block.register_forward_hook(lambda _, __, out: tapped.append(out[0].detach()))
-        with hook, self._installed():
+    def run(self, inputs: Tensor, positions: Tensor, attention: Attention, recompute: bool = False) -> States:
+        forwards, tapped = self.forwards, []
+        if recompute:
+            options = {
+                "use_reentrant": False,
+                "context_fn": lambda: (nullcontext(), self._installed(self.forwards)),
+            }
+            forwards = forwards | {
+                block: partial(checkpoint, forwards.get(block, block.forward), **options)
+                for block in self.blocks
+            }
+        tap = self.blocks[max(round(TAP_DEPTH * len(self.blocks)), 1) - 1]
+        with (
+            tap.register_forward_hook(lambda _, __, out: tapped.append(out[0].detach())),
+            self._installed(forwards),
+        ):
             output = self.lm.base_model(
                 inputs_embeds=inputs[None].to(self.embedding.weight.dtype),
                 position_ids=positions[None],
                 use_cache=False,
                 blt_attention=attention,
             )
-        return States(output.last_hidden_state[0], tapped[0].view(inputs.shape))
+        return States(output.last_hidden_state.squeeze(0), tapped[0].view(inputs.shape))
 
     def _packed(
         self, inputs: Tensor, attention: PackedAttention, start: Tensor | None
@@ -88,33 +107,24 @@ class Runner:
         packing = attention.packing
         if start is None:
             start = torch.zeros_like(packing.sizes) if attention.memory is None else attention.memory.position
-        recomputed: Forwards = {}
-        if self.checkpointing and torch.is_grad_enabled():
-            options = {"use_reentrant": False, "context_fn": lambda: (nullcontext(), self._installed())}
-            recomputed = {block: partial(checkpoint, block.forward, **options) for block in self.blocks}
-        with _replaced(recomputed):
-            return self.run(inputs, start[packing.row] + packing.column, attention), start + packing.sizes
+        recompute = self.checkpointing and torch.is_grad_enabled()
+        return self.run(
+            inputs, start[packing.row] + packing.column, attention, recompute
+        ), start + packing.sizes
 
     @contextmanager
-    def _installed(self) -> Iterator[None]:
+    def _installed(self, forwards: Forwards) -> Iterator[None]:
+        """Put our attention and stand-ins in place for one pass."""
         config = self.lm.config
         usual, config._attn_implementation = config._attn_implementation, "blt_reasoner"
+        for module, forward in forwards.items():
+            vars(module)["forward"] = forward
         try:
-            with _replaced(self.forwards):
-                yield
+            yield
         finally:
             config._attn_implementation = usual
-
-
-@contextmanager
-def _replaced(forwards: Forwards) -> Iterator[None]:
-    for module, forward in forwards.items():
-        vars(module)["forward"] = forward
-    try:
-        yield
-    finally:
-        for module in forwards:
-            del vars(module)["forward"]
+            for module in forwards:
+                del vars(module)["forward"]
 
 
 def _attend(

@@ -90,10 +90,10 @@ class _Buffer:
         end, (_, rows, heads, columns, width) = visible.size(-1), self.pairs.shape
         shared = query.size(1) // heads
         if self.notes is None:
-            shape = 2, rows, heads, self.steps * shared
-            self.notes = self.pairs.new_zeros(*shape, columns), self.pairs.new_zeros(*shape, width)
-        first = (end - 1 - self.start) * shared
-        left, right = (note[:, :, :, first : first + shared] for note in self.notes)
+            queries, zeros = self.steps * shared, self.pairs.new_zeros
+            self.notes = zeros(2, rows, heads, columns, queries), zeros(2, rows, heads, queries, width)
+        own = slice((end - 1 - self.start) * shared, (end - self.start) * shared)
+        left, right = self.notes[0].mT[:, :, :, own], self.notes[1][:, :, :, own]
         right.copy_(torch.stack([query, grad]).unflatten(2, (heads, shared)))
         right[0] *= scale
         pairs = self.pairs[:, :, :, :end]
@@ -107,7 +107,7 @@ class _Buffer:
         """Of the keys and values in `columns`, from all the steps noted so far: [B, columns, 2, G, D]."""
         assert self.notes is not None
         left, right = self.notes
-        return (left[..., columns].mT @ right).permute(1, 3, 0, 2, 4)
+        return (left[:, :, :, columns] @ right).permute(1, 3, 0, 2, 4)
 
 
 class _Open(torch.autograd.Function):

@@ -3,7 +3,6 @@
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
 
 ROWS = 128  # of logits at a time
@@ -13,11 +12,16 @@ class OutputLayer:
     """The backbone's output layer in the precision of the step."""
 
     def __init__(self, layer: nn.Linear, dtype: torch.dtype) -> None:
-        self.weight = layer.weight.to(dtype)
-        self.bias = None if layer.bias is None else layer.bias.to(dtype)
+        weight = layer.weight.detach()
+        if dtype.itemsize < weight.dtype.itemsize:
+            # A softmax ignores what all logits share. GPT-2's lie near −100, where bfloat16 moves in steps of 0.5.
+            weight = weight - weight.mean(0)
+        self.weight = weight.to(dtype)
+        self.bias = None if layer.bias is None else layer.bias.detach().to(dtype)
 
-    def logits(self, states: Tensor) -> Tensor:
-        return F.linear(states.to(self.weight.dtype), self.weight, self.bias)
+    def logits(self, states: Tensor, out: Tensor | None = None) -> Tensor:
+        logits = torch.matmul(states.to(self.weight.dtype), self.weight.T, out=out)
+        return logits if self.bias is None else logits.add_(self.bias)
 
     def nll(self, states: Tensor, targets: Tensor) -> Tensor:
         """−log p(target) in float32: [N, d] and [N] to [N]."""
@@ -35,12 +39,15 @@ class _NLL(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, targets: Tensor, layer: OutputLayer) -> Tensor:
         losses, slopes = [], []
+        shape = min(ROWS, len(states)), len(layer.weight)
+        narrow, wide = layer.weight.new_empty(shape), layer.weight.new_empty(shape, dtype=torch.float32)
         for part, ids in zip(states.split(ROWS), targets[:, None].split(ROWS), strict=True):
-            log_p = layer.logits(part).log_softmax(-1, dtype=torch.float32)
+            logits, log_p = narrow[: len(part)], wide[: len(part)]  # reused, as fresh memory is slow
+            torch.log_softmax(log_p.copy_(layer.logits(part, out=logits)), -1, out=log_p)
             losses.append(-log_p.gather(1, ids)[:, 0])
             if ctx.needs_input_grad[0]:
                 error = log_p.exp_().scatter_(1, ids, torch.expm1(-losses[-1])[:, None])
-                slopes.append(error.to(layer.weight.dtype) @ layer.weight)
+                slopes.append(logits.copy_(error) @ layer.weight)
         if slopes:
             ctx.save_for_backward(torch.cat(slopes))
         return torch.cat(losses)

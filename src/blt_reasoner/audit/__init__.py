@@ -1,1 +1,85 @@
-def audit(): ...
+"""Do a trained model's slots matter? Interventions, geometry, a readout, and a check of MAH."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import closing
+from dataclasses import asdict
+
+import torch
+from torch import Tensor
+from tqdm import tqdm
+
+from blt_reasoner.answers import is_correct
+from blt_reasoner.audit.forecast import ForecastCheck
+from blt_reasoner.audit.interventions import intervened, mean_slots
+from blt_reasoner.audit.readout import Readout
+from blt_reasoner.audit.report import Audit
+from blt_reasoner.audit.verdict import verdict
+from blt_reasoner.errors import ReasonerError
+from blt_reasoner.evaluation import Evaluation
+from blt_reasoner.metrics import geometry
+from blt_reasoner.model import LatentModel
+from blt_reasoner.problems import Batch
+from blt_reasoner.reading import Reading
+from blt_reasoner.saved import FORMAT_VERSION
+from blt_reasoner.statistics import ratio
+from blt_reasoner.target_cache import TargetCache
+
+__all__ = ["Audit", "audit"]
+
+
+@torch.no_grad()
+def audit(model: LatentModel, batches: Sequence[Batch], progress: bool = False) -> Audit:
+    """`batches` are those of an evaluation loader, in one process."""
+    if model.settings.num_slots == 0:
+        raise ReasonerError("This model has no slots to audit (num_slots is 0). Score it with `test`.")
+    runner = model.runner()
+
+    def read(batch: Batch) -> Reading:
+        return Reading(model, batch.problems, batch.follower, runner=runner, aligned=True)
+
+    mean = mean_slots(map(read, batches))
+    nll: dict[str, list[Tensor]] = defaultdict(list)
+    correct: dict[str, list[bool]] = defaultdict(list)
+    lengths, slots, readout, forecast = [], [], Readout(), ForecastCheck()
+    with closing(TargetCache(model.backbone)) as cache:
+        for batch in tqdm(batches, "Auditing", disable=not progress):
+            reading = read(batch)
+            for name, memory in intervened(reading, mean, batch.start):
+                ids = reading.generate(memory)
+                texts = zip(reading.tokens.text(ids), batch.problems, strict=True)
+                right = [is_correct(text, problem.answer) for text, problem in texts]
+                correct[name] += right
+                nll[name].append(reading.nll(memory).cpu())
+                if name == "none":
+                    forecast.add(reading, ids, right)
+            readout.add(Evaluation(batch, reading, cache))
+            lengths.append(reading.decoded.packing.sizes.cpu())
+            slots.append(reading.thought.z.cpu())
+
+    z, tokens = torch.cat(slots), torch.cat(lengths)
+    outcomes = {name: (torch.tensor(correct[name]).float(), torch.cat(nll[name])) for name in nll}
+    interventions = {name: _against(outcome, outcomes["none"], tokens) for name, outcome in outcomes.items()}
+    shape = {name: float(value) for name, value in geometry(z).items()}
+    findings = {
+        "format_version": FORMAT_VERSION,
+        "settings": asdict(model.settings),
+        "problems": len(z),
+        **verdict(interventions, shape, len(z), model.settings),
+        "interventions": interventions,
+        "geometry": shape,
+        "readout": readout.result(),
+        "mah": forecast.result(),
+    }
+    return Audit(findings, z)
+
+
+def _against(outcome: tuple[Tensor, Tensor], unchanged: tuple[Tensor, Tensor], tokens: Tensor) -> dict:
+    """Accuracy and NLL a token, each with its change from no intervention and a paired interval for that."""
+    figures: dict[str, float | list[float]] = {}
+    counts = {"accuracy": torch.ones_like(tokens), "nll": tokens}
+    for (name, count), values, before in zip(counts.items(), outcome, unchanged, strict=True):
+        change = ratio(values - before, count)
+        figures[name] = float(values.double().sum() / count.sum())
+        figures |= {f"{name}_change": change.value, f"{name}_change_interval": [change.low, change.high]}
+    return figures

@@ -1,0 +1,85 @@
+"""The product's side: whole default steps through `Trainer`, with every term, MAH, callbacks and logging."""
+
+import argparse
+import random
+import tempfile
+from typing import Any
+
+import torch
+from lightning.pytorch import Callback, Trainer
+from lightning.pytorch.profilers import SimpleProfiler
+
+from benchmarks import side
+from blt_reasoner.datamodules.loading import Batches, Loader, Share
+from blt_reasoner.generation import generate
+from blt_reasoner.precision import autocast
+from blt_reasoner.problems import Problem
+from blt_reasoner.reading import Reading
+
+
+class Clock(Callback):
+    """From the start of each step to the start of the next, so that nothing between steps is left out."""
+
+    def __init__(self) -> None:
+        self.marks: list[float] = []
+
+    def on_train_batch_start(self, *args: Any) -> None:
+        self.marks.append(side.now())
+
+    def on_train_epoch_end(self, *args: Any) -> None:
+        self.marks.append(side.now())
+
+
+def train(args: argparse.Namespace) -> None:
+    """The timed rows come twice: shuffled, as a first epoch that encodes their targets, then in file order."""
+    options = {"parallel_passes": args.parallel_passes, "activation_checkpointing": args.checkpointing}
+    module, batches = side.prepare(args, **options)
+    problems, size = [problem for batch in batches for problem in batch], args.batch_size
+    timed = list(range(size, len(problems)))
+    order = [*range(size), *random.Random(0).sample(timed, len(timed)), *timed]
+    shares = [Share(order[first : first + size], first, False, None) for first in range(0, len(order), size)]
+    clock, profiler = Clock(), SimpleProfiler()
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = Trainer(
+            devices=1,
+            precision=side.precision(args),
+            max_epochs=1,
+            limit_val_batches=0,
+            log_every_n_steps=1,
+            default_root_dir=folder,
+            callbacks=[clock],
+            profiler=profiler,
+        )
+        trainer.fit(module, Loader(Batches(problems), batch_size=None, sampler=shares))
+    seconds = torch.tensor(clock.marks, dtype=torch.float64).diff().tolist()
+    hooks = "on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_before_optimizer_step"
+    spent = profiler.recorded_durations.items()
+    callbacks = sum(
+        sum(times) for name, times in spent if name.startswith("[Callback]") and name.endswith(hooks)
+    )
+    first, later = seconds[1 : len(batches)], seconds[len(batches) :]
+    side.report(later, first_epoch=sum(first) / sum(later), callback_share=callbacks / sum(seconds))
+
+
+@torch.no_grad()
+def answer(args: argparse.Namespace) -> None:
+    """Each answer is made exactly as long as its gold solution."""
+    module, batches = side.prepare(args, parallel_passes=args.parallel_passes)
+    model = module.model.to(side.DEVICE).eval()
+    tokens = model.backbone.tokens
+    tokens.end = -1
+
+    def work(problems: list[Problem]) -> None:
+        with autocast(side.DEVICE, side.precision(args)):
+            reading = Reading(model, problems)
+            generate(reading.runner, tokens, reading.memory, [len(row) - 1 for row in reading.solutions])
+
+    side.report(side.time_batches(work, batches))
+
+
+if __name__ == "__main__":
+    flags = side.parser(__doc__)
+    flags.add_argument("--parallel-passes", type=int)
+    flags.add_argument("--checkpointing", action="store_true")
+    arguments = flags.parse_args()
+    train(arguments) if arguments.job == "train" else answer(arguments)

@@ -1,0 +1,82 @@
+"""The audit's findings as a table for the terminal, as JSON, and as one self-contained page."""
+
+import base64
+import io
+import json
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+from matplotlib.figure import Figure
+from matplotlib.ticker import PercentFormatter
+from torch import Tensor
+
+from blt_reasoner.audit.interventions import meaning
+from blt_reasoner.figures import cosines_figure, singular_values_figure
+
+
+@dataclass(frozen=True)
+class Audit:
+    findings: dict[str, Any]  # the content of audit.json
+    z: Tensor  # [B, K, d]
+
+    def summary(self) -> str:
+        """Without the interventions on single slots, which are in the report."""
+        rows = [("intervention", "accuracy", "change (95% interval)", "NLL", "change (95% interval)")]
+        rows += [row for row in self._rows() if not row[0][-1].isdigit()]
+        table = "\n".join("{:13}{:>9}  {:27}{:>7}  {}".format(*row).rstrip() for row in rows)
+        verdict = f"Verdict on {self.findings['problems']} problems: {self.findings['verdict']}."
+        return f"{table}\n\n{verdict}\n{textwrap.fill(self.findings['reason'], 90)}"
+
+    def write(self, folder: str | Path) -> None:
+        template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")
+        figures = {
+            "interventions": _interventions_figure(self.findings["interventions"]),
+            "cosines": cosines_figure(self.z),
+            "singular_values": singular_values_figure(self.z),
+        }
+        page = jinja2.Template(template, autoescape=True, undefined=jinja2.StrictUndefined).render(
+            **self.findings,
+            rows=self._rows(),
+            meaning=meaning,
+            pictures={name: _data_url(figure) for name, figure in figures.items()},
+        )
+        Path(folder).mkdir(parents=True, exist_ok=True)
+        Path(folder, "audit.json").write_text(json.dumps(self.findings, indent=2) + "\n", encoding="utf-8")
+        Path(folder, "report.html").write_text(page, encoding="utf-8")
+
+    def _rows(self) -> list[tuple[str, str, str, str, str]]:
+        def change(name: str, figure: str, form: str) -> str:
+            figures = self.findings["interventions"][name]
+            value, (low, high) = figures[f"{figure}_change"], figures[f"{figure}_change_interval"]
+            return "" if name == "none" else f"{value:+{form}} ({low:+{form}} to {high:+{form}})"
+
+        return [
+            (name, f"{row['accuracy']:.1%}", change(name, "accuracy", ".1%"), f"{row['nll']:.3f}", change(name, "nll", ".3f"))
+            for name, row in self.findings["interventions"].items()
+        ]
+
+
+def _interventions_figure(interventions: dict[str, dict]) -> Figure:
+    figure = Figure((9, 1 + 0.25 * len(interventions)), layout="constrained")
+    grid, labels = figure.subplots(1, 2, sharey=True), [meaning(name) for name in interventions]
+    for axes, (key, title) in zip(grid, {"accuracy": "Accuracy", "nll": "NLL a token"}.items(), strict=True):
+        unchanged = interventions["none"][key]
+        colours = ["#2166ac" if name == "none" else "#a8c4de" for name in interventions]
+        axes.barh(labels, [row[key] for row in interventions.values()], color=colours)
+        ends = [[unchanged + end for end in row[f"{key}_change_interval"]] for row in interventions.values()]
+        axes.hlines(labels, *zip(*ends, strict=True), color="black", linewidth=1)
+        axes.set_title(title)
+        axes.spines[["top", "right"]].set_visible(False)
+    grid[0].invert_yaxis()
+    grid[0].set_xlim(0, 1)
+    grid[0].xaxis.set_major_formatter(PercentFormatter(1))
+    return figure
+
+
+def _data_url(figure: Figure) -> str:
+    image = io.BytesIO()
+    figure.savefig(image, format="png", dpi=130)
+    return "data:image/png;base64," + base64.b64encode(image.getvalue()).decode()

@@ -1,4 +1,11 @@
-"""Attention for a pack of rows: each token sees its row's memory, and its row up to itself."""
+"""Attention for a pack of rows: each token sees its row's memory, and its row up to itself.
+
+Rows of about the same length form a group, and are padded only to the group's width. One gather lays out
+all groups, head by head, so that each is a contiguous block.
+"""
+
+from collections import defaultdict
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -6,11 +13,15 @@ from torch import Tensor
 
 from blt_reasoner.memory import Memory
 from blt_reasoner.packing import Packing
+from blt_reasoner.precision import full_precision
+
+WIDTH_STEP = 16
+LONGEST_EXPLICIT = 512  # keys; past that, the saved attention weights would outgrow the other activations
 
 
-def attends_by_row(device: torch.device) -> bool:
-    """A CPU pays for padding and little for a call. On a GPU it is the other way round."""
-    return device.type == "cpu"
+def is_launch_bound(device: torch.device) -> bool:
+    """A GPU pays for each call and has fused kernels. A CPU pays for padding, and plain products beat its kernel."""
+    return device.type != "cpu"
 
 
 class PackedAttention:
@@ -19,61 +30,109 @@ class PackedAttention:
     def __init__(self, packing: Packing, memory: Memory | None, keep: bool) -> None:
         self.packing, self.memory, self.keep = packing, memory, keep
         self.kept: dict[int, Tensor] = {}
-        self.by_row = attends_by_row(packing.row.device)
-        widths = packing.lengths if self.by_row else [max(packing.lengths)]
-        self.masks: list[Tensor | None] = [None] * len(widths)
-        if memory is not None:
-            self.masks = [_mask(*pair) for pair in zip(self._groups(memory.visible), widths, strict=True)]
+        self.layout: _Layout | None = None
 
     def __call__(self, layer: int, query: Tensor, key: Tensor, value: Tensor, scale: float) -> Tensor:
         """[N, H, D], [N, G, D] and [N, G, D] to [N, H, D]."""
         pairs = torch.stack([key.to(value.dtype), value], 1)
         if self.keep:
-            self.kept[layer] = self.packing.pad(pairs)
-        # The CPU's kernel is faster in float32 than in bfloat16.
-        dtype = torch.float32 if self.by_row else value.dtype
-        groups = self._split(pairs.to(dtype))
+            self.kept[layer] = pairs
         if self.memory is not None:
-            earlier = self._groups(self.memory.layers[layer].to(dtype))
-            groups = [torch.cat(pair, 1) for pair in zip(earlier, groups, strict=True)]
-        with torch.autocast(query.device.type, enabled=False):
-            parts = zip(self._split(query.to(dtype)), groups, self.masks, strict=True)
-            outputs = [self._attend(*part, scale) for part in parts]
-        joined = torch.cat(outputs, 1).squeeze(0) if self.by_row else self.packing.unpad(outputs[0])
-        return joined.to(value.dtype)
+            pairs = torch.cat([pairs, self.memory.layers[layer].flatten(0, 1)])
+        if self.layout is None:
+            self.layout = _Layout(self.packing, self.memory, query.size(1), key.size(1), value.dtype)
+        queries, pairs_of = self.layout.queries(query.to(value.dtype)), self.layout.pairs(pairs)
+        with full_precision(query.device):
+            outputs = [
+                _attend(*group, scale) for group in zip(queries, pairs_of, self.layout.masks, strict=True)
+            ]
+        return self.layout.queries.collect(outputs).view(query.shape)
 
     def release(self, position: Tensor) -> Memory:
         """The pass's memory. Nothing is kept afterwards, when activation checkpointing repeats the calls."""
-        layers, self.kept, self.keep = list(self.kept.values()), {}, False
+        layers, self.kept, self.keep = [self.packing.pad(pairs) for pairs in self.kept.values()], {}, False
         return Memory(layers, self.packing.real, position)
 
-    def _groups(self, padded: Tensor) -> list[Tensor]:
-        return list(padded.split(1)) if self.by_row else [padded]
 
-    def _split(self, packed: Tensor) -> list[Tensor]:
-        return (
-            list(packed[None].split(self.packing.lengths, 1)) if self.by_row else [self.packing.pad(packed)]
+def _attend(query: Tensor, pairs: Tensor, mask: Tensor, scale: float) -> Tensor:
+    """[b, H, t, D], [2, b, G, s, D] and an additive [b, 1, t, s] to [b, H, t, D]."""
+    key, value = pairs
+    if is_launch_bound(query.device) or key.size(2) > LONGEST_EXPLICIT:
+        # CUDA's fused kernels do not take a mask together with grouped heads.
+        key, value = pairs.repeat_interleave(query.size(1) // key.size(1), 2)
+        return F.scaled_dot_product_attention(query, key, value, mask, scale=scale)
+    scores = query.view(*key.shape[:2], -1, key.size(3)) @ key.mT  # heads that share a key head, stacked
+    weights = mask.add(scores.view(*query.shape[:3], -1), alpha=scale).softmax(-1)
+    return (weights.view(scores.shape) @ value).view(query.shape)
+
+
+class _Layout:
+    def __init__(
+        self, packing: Packing, memory: Memory | None, heads: int, key_heads: int, dtype: torch.dtype
+    ) -> None:
+        device, longest = packing.row.device, max(packing.lengths)
+        step = longest if is_launch_bound(device) else WIDTH_STEP
+        groups = defaultdict(list)
+        for row, length in enumerate(packing.lengths):
+            groups[min(length + -length % step, longest)].append(row)
+        visible = packing.real[:, :0] if memory is None else memory.visible  # [B, S]
+        own = packing.pad(torch.arange(len(packing.row), device=device))  # [B, T]
+        earlier = len(packing.row) + torch.arange(visible.numel(), device=device).view(visible.shape)
+        query_head = torch.arange(heads, device=device)[:, None]
+        key_head = torch.arange(2 * key_heads, device=device).view(2, 1, key_heads, 1)
+        queries, pairs, self.masks = [], [], []
+        for width, members in groups.items():
+            rows = torch.tensor(members, device=device)
+            tokens = own[rows, None, :width]
+            queries.append(tokens * heads + query_head)
+            pairs.append(torch.cat([earlier[rows, None], tokens], 2) * 2 * key_heads + key_head)
+            causal = visible.new_ones(width, width).tril().expand(len(rows), 1, -1, -1)
+            allowed = torch.cat([visible[rows, None, None].expand(-1, -1, width, -1), causal], 3)
+            self.masks.append(torch.where(allowed, 0.0, -torch.inf).to(dtype))
+        self.queries = _Gather(queries, len(packing.row) * heads)
+        self.pairs = _Gather(pairs, (len(packing.row) + visible.numel()) * 2 * key_heads)
+
+
+class _Gather:
+    """Lays `count` vectors out in blocks. A vector's first place is its own, and any later one is padding."""
+
+    def __init__(self, blocks: list[Tensor], count: int) -> None:
+        self.shapes, self.sizes = [block.shape for block in blocks], [block.numel() for block in blocks]
+        self.source = torch.cat([block.flatten() for block in blocks])
+        places = torch.arange(len(self.source), device=self.source.device)
+        self.place = places.new_empty(count).scatter_reduce_(
+            0, self.source, places, "amin", include_self=False
         )
 
-    def _attend(self, query: Tensor, pairs: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-        if not self.by_row:  # CUDA's fused kernels do not take a mask together with grouped heads
-            pairs = pairs.repeat_interleave(query.size(2) // pairs.size(3), 3)
-        key, value = pairs.permute(2, 0, 3, 1, 4)
-        output = F.scaled_dot_product_attention(
-            query.transpose(1, 2),
-            key,
-            value,
-            mask,
-            is_causal=mask is None,
-            scale=scale,
-            enable_gqa=self.by_row,
-        )
-        return output.transpose(1, 2)
+    def __call__(self, vectors: Tensor) -> list[Tensor]:
+        blocks = _Spread.apply(vectors.flatten(0, -2), self).split(self.sizes)
+        return [block.view(*shape, -1) for block, shape in zip(blocks, self.shapes, strict=True)]
+
+    def collect(self, blocks: list[Tensor]) -> Tensor:
+        return _Collect.apply(torch.cat([block.flatten(0, -2) for block in blocks]), self)
 
 
-def _mask(visible: Tensor, width: int) -> Tensor:
-    """[B, S] to [B, 1, width, S + width]: the visible memory, then a causal triangle."""
-    causal = torch.ones(width, width, dtype=torch.bool, device=visible.device).tril()
-    return torch.cat([visible[:, None].expand(-1, width, -1), causal.expand(len(visible), -1, -1)], 2)[
-        :, None
-    ]
+class _Spread(torch.autograd.Function):
+    """Padding affects no result, so the backward step is a gather too, and needs no slow sum by index."""
+
+    @staticmethod
+    def forward(ctx: Any, vectors: Tensor, gather: _Gather) -> Tensor:
+        ctx.gather = gather
+        return vectors.index_select(0, gather.source)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.index_select(0, ctx.gather.place), None
+
+
+class _Collect(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, blocks: Tensor, gather: _Gather) -> Tensor:
+        ctx.gather = gather
+        return blocks.index_select(0, gather.place)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        return grad.new_zeros(len(ctx.gather.source), grad.size(1)).index_copy_(
+            0, ctx.gather.place, grad
+        ), None

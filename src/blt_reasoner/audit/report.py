@@ -54,7 +54,13 @@ class Audit:
             return "" if name == "none" else f"{value:+{form}} ({low:+{form}} to {high:+{form}})"
 
         return [
-            (name, f"{row['accuracy']:.1%}", change(name, "accuracy", ".1%"), f"{row['nll']:.3f}", change(name, "nll", ".3f"))
+            (
+                name,
+                f"{row['accuracy']:.1%}",
+                change(name, "accuracy", ".1%"),
+                f"{row['nll']:.3f}",
+                change(name, "nll", ".3f"),
+            )
             for name, row in self.findings["interventions"].items()
         ]
 

@@ -1,0 +1,87 @@
+"""Tiny random backbones and small data sets, made once a session. Nothing is downloaded."""
+
+import json
+import os
+
+import pytest
+import torch
+import transformers
+from hypothesis import settings
+from tokenizers import ByteLevelBPETokenizer
+
+from tests.helpers import FAMILIES, rows
+
+os.environ["HF_HUB_OFFLINE"] = "1"
+torch.set_num_threads(1)  # the models are too small to gain from more
+transformers.logging.disable_progress_bar()
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def tokenizer():
+    core = ByteLevelBPETokenizer()
+    texts = [text for row in rows(60) for text in row.values()]
+    core.train_from_iterator(texts, vocab_size=320, special_tokens=["<|endoftext|>"], show_progress=False)
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=core._tokenizer, bos_token="<|endoftext|>", eos_token="<|endoftext|>"
+    )
+
+
+@pytest.fixture(scope="session")
+def save_backbone(tmp_path_factory, tokenizer):
+    def save(family, dtype=torch.float32, seed=0, **changes):
+        sizes = {
+            "hidden_size": 32,
+            "num_hidden_layers": 3,
+            "num_attention_heads": 4,
+            "max_position_embeddings": 256,
+        }
+        if family != "gpt2":
+            sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
+        ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
+        config = transformers.AutoConfig.for_model(
+            family, **sizes | ids | {"initializer_range": 0.15} | changes
+        )
+        torch.manual_seed(seed)
+        lm = transformers.AutoModelForCausalLM.from_config(config)
+        for name, weight in lm.named_parameters():  # or a norm's weight or a bias could be left out unnoticed
+            if weight.dim() == 1 and ("norm" in name or "ln_" in name or "bias" in name):
+                weight.data += 0.1 * torch.randn_like(weight)
+        folder = tmp_path_factory.mktemp(family)
+        lm.to(dtype).save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return str(folder)
+
+    return save
+
+
+@pytest.fixture(scope="session")
+def backbones(save_backbone):
+    """As on the Hub, GPT-2 is saved in float32 and the others in bfloat16."""
+    return {
+        name: save_backbone(name, torch.float32 if name == "gpt2" else torch.bfloat16) for name in FAMILIES
+    }
+
+
+@pytest.fixture(scope="session")
+def backbone(backbones):
+    return backbones["llama"]
+
+
+@pytest.fixture(scope="session")
+def data_folder(tmp_path_factory):
+    """21 rows to train on, which leaves a short last batch, and a prime number to validate on."""
+    folder, everything = tmp_path_factory.mktemp("data"), rows(47)
+    for name, part in ("train", everything[:21]), ("valid", everything[21:40]), ("test", everything[40:]):
+        (folder / f"{name}.jsonl").write_text("".join(json.dumps(row) + "\n" for row in part))
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def isolated(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    before = dict(os.environ)
+    yield
+    for name in os.environ.keys() - before.keys():  # `seed_everything` leaves its seed here
+        del os.environ[name]

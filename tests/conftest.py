@@ -9,7 +9,8 @@ import transformers
 from hypothesis import settings
 from tokenizers import ByteLevelBPETokenizer
 
-from tests.helpers import FAMILIES, rows
+from blt_reasoner.cli import main
+from tests.helpers import FAMILIES, fit_flags, rows
 
 os.environ["HF_HUB_OFFLINE"] = "1"
 torch.set_num_threads(1)  # the models are too small to gain from more
@@ -85,3 +86,13 @@ def isolated(tmp_path, monkeypatch):
     yield
     for name in os.environ.keys() - before.keys():  # `seed_everything` leaves its seed here
         del os.environ[name]
+
+
+@pytest.fixture(scope="session")
+def checkpoint(backbone, data_folder, tmp_path_factory):
+    """A run that has learned to write an answer, and gets some right."""
+    folder = tmp_path_factory.mktemp("run")
+    options = "--data.target=answer", "--model.learning_rate=0.01", "--trainer.max_steps=60"
+    options += "--trainer.check_val_every_n_epoch=99", f"--trainer.default_root_dir={folder}"
+    main(fit_flags(backbone, data_folder, *options))
+    return folder / "version_0" / "last.ckpt"

@@ -93,26 +93,30 @@ def test_the_layout_for_a_gpu_matches(backbone, bottleneck, monkeypatch):
 @pytest.mark.parametrize("bottleneck", BOTTLENECKS)
 @pytest.mark.parametrize("family", FAMILIES)
 def test_bfloat16_errs_at_most_twice_as_much_as_plain_peft(backbones, family, bottleneck, lora_b):
-    model, batch = make_model(backbones[family], lora_b, bottleneck=bottleneck), problems(8)
-    runs = [(oracle.loss, "32-true"), (oracle.loss, "bf16-mixed"), (fast_loss, "bf16-mixed")]
-    results = [loss_and_gradients(function, model, batch, precision) for function, precision in runs]
-    for group in "lora_A", "lora_B", "projector", "_head", "forecaster":
+    """Rounding is a matter of luck, which the slot loop amplifies, so errors are pooled over four models."""
+    results = {"truth": [], "plain": [], "fast": []}
+    for seed in range(4):
+        model, batch = make_model(backbones[family], lora_b, bottleneck=bottleneck, seed=seed), problems(6)
+        for name, runs in results.items():
+            precision = "32-true" if name == "truth" else "bf16-mixed"
+            runs.append(
+                loss_and_gradients(fast_loss if name == "fast" else oracle.loss, model, batch, precision)
+            )
+            runs[-1]["tokens"] = token_losses(model, batch, precision, fast=name == "fast")
+    for group in "tokens", "lora_A", "lora_B", "projector", "_head", "forecaster":
         truth, plain, fast = (
-            torch.cat([v.flatten() for k, v in run.items() if group in k]) for run in results
+            torch.cat([value.flatten() for run in runs for name, value in run.items() if group in name])
+            for runs in results.values()
         )
         assert relative_error(fast, truth) <= 2 * relative_error(plain, truth), group
-    # One number can be right by luck, so the loss is compared token by token.
-    with torch.no_grad():
-        truth, plain = (token_losses(model, batch, precision) for precision in ("32-true", "bf16-mixed"))
-        with autocast(DEVICE, "bf16-mixed"):
-            fast = Reading(model, batch).decoded.nll
-    assert relative_error(fast, truth) <= 2 * relative_error(plain, truth)
 
 
-def token_losses(model, batch, precision):
+@torch.no_grad()
+def token_losses(model, batch, precision, fast):
     tokens = model.backbone.tokens
     with autocast(DEVICE, precision):
-        model.runner()
+        if fast:
+            return Reading(model, batch).decoded.nll
         context = oracle.think(model, tokens.questions(batch))[1]
         logits, targets, real = oracle.teacher_force(model, context, tokens.solutions(batch))
     return torch.nn.functional.cross_entropy(logits.float().mT, targets, reduction="none")[real.bool()]

@@ -2,7 +2,7 @@
 
 The slot loop runs every block K times on a few rows, where the number of operations sets the time. So layers
 that read the same input share one product, and queries and keys turn together. Plain autograd would keep
-a float32 copy of each norm's input and four of the MLP's wide tensors; this keeps the input as it is, and two.
+two tensors for each norm and four of the MLP's wide ones; this keeps half as many.
 """
 
 from collections.abc import Callable
@@ -45,38 +45,43 @@ class LlamaBlock:
     ) -> Tensor:
         """[1, N, d] to the same."""
         x, (cos, sin) = states.squeeze(0), position_embeddings
-        heads = self.project(_norm(x, self.norms[0])).unflatten(1, (-1, self.width))
+        heads = _norm(x, self.norms[0], self.project).unflatten(1, (-1, self.width))
         turning, value = heads.split([sum(self.heads), self.heads[1]], 1)
         if self.head_norms:
             parts = zip(turning.split(self.heads, 1), self.head_norms, strict=True)
             turning = torch.cat([_norm(*part) for part in parts], 1)
         query, key = _Turn.apply(turning, cos.transpose(0, 1), sin.transpose(0, 1)).split(self.heads, 1)
         x = x + self.merge(blt_attention(self.index, query, key, value, self.scale).flatten(1))
-        return (x + _Gated.apply(self.widen(_norm(x, self.norms[1])), self.narrow.link, self.narrow.fold))[
+        return (x + _Gated.apply(_norm(x, self.norms[1], self.widen), self.narrow.link, self.narrow.fold))[
             None
         ]
 
 
-def _norm(x: Tensor, layer: Any) -> Tensor:
-    return _Norm.apply(x, layer.weight, layer.variance_epsilon)
+def _norm(x: Tensor, layer: Any, then: FoldedLinear | None = None) -> Tensor:
+    return _Norm.apply(x, layer, then and then.link, then and then.fold)
 
 
 class _Norm(torch.autograd.Function):
-    """x / RMS(x) · weight, for a frozen weight."""
+    """x / RMS(x) · a frozen weight, and then a folded layer if one is given. One saved tensor serves both."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, layer: Any, link: Tensor | None, fold: Fold | None) -> Tensor:
         wide = x.to(torch.float32, copy=True)
         scale = torch.linalg.vector_norm(wide, dim=-1, keepdim=True).square_().div_(x.size(-1))
-        ctx.save_for_backward(x, weight, scale.add_(epsilon).rsqrt_())
-        return wide.mul_(scale).to(x.dtype).mul_(weight)
+        unit = wide.mul_(scale.add_(layer.variance_epsilon).rsqrt_()).to(x.dtype)
+        ctx.save_for_backward(unit, scale)
+        ctx.weight, ctx.fold = layer.weight, fold
+        normed = unit * layer.weight
+        return normed if fold is None else fold.forward(normed.to(fold.weight.dtype))
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        x, weight, scale = ctx.saved_tensors
-        unit, grad = x.to(torch.float32, copy=True).mul_(scale), (grad * weight).float()
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        unit, scale = ctx.saved_tensors
+        if ctx.fold is not None:
+            grad = ctx.fold.backward((unit * ctx.weight).to(grad.dtype), grad)
+        unit, grad = unit.float(), (grad * ctx.weight).float()
         along = (grad * unit).sum(-1, keepdim=True)
-        return grad.addcmul_(unit, along, value=-1 / x.size(-1)).mul_(scale), None, None
+        return grad.addcmul_(unit, along, value=-1 / unit.size(-1)).mul_(scale), None, None, None
 
 
 class _Turn(torch.autograd.Function):

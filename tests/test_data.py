@@ -1,0 +1,138 @@
+"""Chunks, splits, and the sharing of rows over ranks."""
+
+import re
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from blt_reasoner.datamodules import GSM8KDataModule
+from blt_reasoner.datamodules.generated import word_problems
+from blt_reasoner.datamodules.loading import Order, Shares
+from blt_reasoner.datamodules.steps import make_problem
+from blt_reasoner.errors import ReasonerError
+from tests.helpers import make_module, make_trainer, rows, write_rows
+
+steps = st.lists(
+    st.lists(st.text("ab1=é", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join), max_size=9
+)
+
+
+def questions(loader):
+    return [problem.question for batch in loader for problem in batch.problems]
+
+
+@given(steps, st.sampled_from(["step", "spread"]), st.integers(1, 12))
+def test_chunks_are_never_empty_and_lose_nothing(steps, chunking, slots):
+    problem, words = make_problem("q", steps, "1", "", "solution", chunking, slots), " ".join(steps).split()
+    assert " ".join(problem.chunks).split() == words
+    assert all(chunk and chunk == chunk.strip() for chunk in problem.chunks)
+    assert problem.chunks == tuple(problem.solution[start:end] for start, end in problem.spans)
+    assert len(problem.chunks) == min(slots, len(steps if chunking == "step" else words))
+    lines = [chunk.count("\n") + 1 for chunk in problem.chunks] or [1]
+    assert max(lines) - min(lines) <= 1
+    assert max(lines) == 1 or len(steps) > slots
+
+
+@pytest.mark.parametrize(
+    ("target", "solution", "chunks"),
+    [
+        ("solution", "So 2.\nNo note.\n<<2*2=4>>\n#### 4", ("So 2.", "No note.", "<<2*2=4>>")),
+        ("equations", "<<1+1=2>>\nNo note.\n<<2*2=4>>\n#### 4", ("<<1+1=2>>", "No note.", "<<2*2=4>>")),
+        ("answer", "#### 4", ("So 2.", "No note.", "<<2*2=4>>")),
+    ],
+)
+def test_targets(target, solution, chunks):
+    problem = make_problem("q", ["So <<1+1=2>>2.", "No note.", "<<2*2=4>>"], "4", "", target, "step", 8)
+    assert (problem.solution, problem.chunks, bool(problem.spans)) == (solution, chunks, target != "answer")
+
+
+@given(st.integers(1, 40), st.integers(1, 5), st.integers(1, 4), st.sampled_from([None, 3]))
+def test_ranks_share_each_global_batch_and_see_each_row_once(size, batch_size, ranks, seed):
+    order = Order(size, batch_size * ranks, seed)
+    shares = zip(*(Shares(order, rank, ranks, int, donors=False) for rank in range(ranks)), strict=True)
+    batches = [[row for share in step if not share.filler for row in share.rows] for step in shares]
+    assert batches == [share.rows for share in Shares(order, 0, 1, int, donors=False)]
+    assert sorted(row for batch in batches for row in batch) == list(range(size))
+
+
+@given(st.integers(2, 40), st.integers(1, 5), st.integers(1, 4))
+def test_donors_are_one_derangement_whatever_the_batches(size, batch_size, ranks):
+    shares = [
+        s for rank in range(ranks) for s in Shares(Order(size, batch_size * ranks), rank, ranks, int, True)
+    ]
+    donors = {
+        row: donor for s in shares for row, donor in zip(s.rows, [*s.rows[1:], s.follower], strict=True)
+    }
+    assert donors == {row: (row + 1) % size for row in range(size)}
+
+
+def test_validation_comes_from_train_and_never_changes():
+    write_rows("train.jsonl", rows(50)[:40])
+    write_rows("test.jsonl", rows(50)[40:])
+    first, second = GSM8KDataModule(".", seed=1), GSM8KDataModule(".", seed=2, batch_size=3)
+    held_out, training = questions(first.val_dataloader()), questions(first.train_dataloader())
+    assert len(held_out) == 4 and held_out == questions(second.val_dataloader())
+    assert sorted(held_out + training) == sorted(row["question"] for row in rows(40))
+    assert training != questions(second.train_dataloader())
+
+
+def test_validation_questions_are_left_out_of_training_and_counted(caplog):
+    write_rows("train.jsonl", rows(10))
+    write_rows(
+        "valid.jsonl", [row | {"question": row["question"].upper().replace(" ", "  ")} for row in rows(3)]
+    )
+    assert sorted(questions(GSM8KDataModule(".").train_dataloader())) == sorted(
+        r["question"] for r in rows(10)[3:]
+    )
+    assert "3 of its rows" in caplog.text
+
+
+def test_the_file_that_was_trained_on_is_scored_on_its_held_out_rows():
+    trained = GSM8KDataModule(write_rows("all.jsonl", rows(30)), val_size=5)
+    trained.train_dataloader()
+
+    def restored(source, **options):
+        data = GSM8KDataModule(source, **options)
+        data.load_state_dict(trained.state_dict())
+        return data
+
+    copy = restored(write_rows("copy.jsonl", rows(30)), val_size=5)
+    assert (
+        questions(copy.test_dataloader())
+        == questions(copy.scoring_dataloader())
+        == questions(trained.val_dataloader())
+    )
+    assert len(questions(restored(write_rows("other.jsonl", rows(9))).scoring_dataloader())) == 9
+    with pytest.raises(ReasonerError, match="only 5 rows"):
+        restored("all.jsonl", val_size=6).scoring_dataloader()
+
+
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"question": "Why? " * 60, "answer": "1"}, r"a\.jsonl, row 9: too long .* 256 positions"),
+        ({"question": "Why?", "answer": "So. " * 90 + "\n#### 1"}, r"a\.jsonl, row 9: too long"),
+        ({"question": "Why?"}, r"a\.jsonl, row 9: there is no answer"),
+    ],
+)
+def test_an_unusable_row_is_named_before_the_first_step(backbone, row, message):
+    trainer = make_trainer(max_steps=9)
+    with pytest.raises(ReasonerError, match=message):
+        trainer.fit(
+            make_module(backbone), GSM8KDataModule(write_rows("a.jsonl", [*rows(8), row]), batch_size=1)
+        )
+    assert trainer.global_step == 0
+
+
+def test_generated_problems_are_right_and_held_out_by_their_numbers():
+    seen = set()
+    for split in word_problems().values():
+        sums = set()
+        for row in split:
+            a, b, c = map(int, re.findall(r"\d", row["question"]))
+            c *= -1 if "loses" in row["question"] else 1
+            assert int(row["answer"]) == a + b + c == int(row["steps"][-1].split()[-1])
+            sums.add((a, b, c))
+        assert len(sums) >= 128 and not sums & seen
+        seen |= sums

@@ -1,0 +1,105 @@
+"""Exports, and answering from Python."""
+
+import json
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from peft import PeftModel
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from blt_reasoner import Reasoner
+from blt_reasoner.cli import main
+from blt_reasoner.errors import ReasonerError
+from blt_reasoner.exports import export
+from blt_reasoner.lightning_modules import ReasonerLightningModule
+from tests.helpers import BOTTLENECKS, FAMILIES, QUIET, ROOT, make_model, rows, write_rows
+
+QUESTIONS = [row["question"] for row in rows(16)]
+
+
+@pytest.fixture(scope="module")
+def folder(checkpoint, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("export")
+    main(["export", f"--ckpt_path={checkpoint}", f"--output={folder}", *QUIET])
+    return folder
+
+
+def test_predictions_agree_at_any_batch_size_and_from_the_export_in_a_new_process(checkpoint, folder):
+    source, texts = write_rows("rows.jsonl", rows(16)), []
+    for size in 1, 7:
+        main(
+            [
+                "predict",
+                f"--ckpt_path={checkpoint}",
+                f"--data.source={source}",
+                f"--data.batch_size={size}",
+                *QUIET,
+            ]
+        )
+        texts.append(
+            [json.loads(line)["text"] for line in Path("predictions.jsonl").read_text().splitlines()]
+        )
+    assert texts[0] == texts[1] and len(set(texts[0])) > 1
+    example = re.search(
+        r"```python\n(from blt_reasoner import Reasoner.*?)```", (ROOT / "README.md").read_text(), re.S
+    )[1]
+    shutil.copytree(folder, re.search(r'from_pretrained\("(.*?)"', example)[1])
+    check = f"assert [s.text for s in reasoner.solve({QUESTIONS})] == {texts[0]}"
+    code = f"{example}\n{check}\nimport sys; assert 'lightning' not in sys.modules"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and done.stdout, done.stderr
+
+
+@pytest.mark.parametrize(("family", "bottleneck"), zip(FAMILIES, BOTTLENECKS, strict=True))
+def test_an_export_keeps_texts_slots_and_forecasts(backbones, family, bottleneck):
+    model = make_model(backbones[family], bottleneck=bottleneck)
+    export(model, "out")
+    wanted = {"return_slots": True, "return_forecast": True}
+    loaded = Reasoner.from_pretrained("out").solve(QUESTIONS, batch_size=7, **wanted)
+    for before, after in zip(Reasoner(model).solve(QUESTIONS, batch_size=1, **wanted), loaded, strict=True):
+        assert before.text == after.text and after.slots.shape == (3, 32) and 3 < len(after.forecast) <= 9
+        torch.testing.assert_close(
+            (after.slots, after.forecast), (before.slots, before.forecast), atol=1e-3, rtol=1e-3
+        )
+
+
+def test_peft_itself_opens_the_adapter(checkpoint, folder, backbone):
+    peft = PeftModel.from_pretrained(
+        AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32), folder
+    )
+    ours, ids = (
+        ReasonerLightningModule.load_from_checkpoint(checkpoint).cpu().model.backbone.peft,
+        torch.tensor([[5, 6]]),
+    )
+    torch.testing.assert_close(peft(ids).logits, ours.float()(ids).logits)
+
+
+def test_solve_checks_its_questions(folder):
+    reasoner = Reasoner.from_pretrained(folder)
+    assert reasoner.solve([]) == [] and reasoner.solve(QUESTIONS[0]) == reasoner.solve(iter(QUESTIONS[:1]))
+    for bad, cause in (" ", "not empty"), (None, "must be text"), ("Why? " * 99, "too long"):
+        with pytest.raises(ReasonerError, match=rf"questions\[1\].*{cause}"):
+            reasoner.solve(["Why?", bad])
+
+
+def test_a_damaged_or_newer_export_is_refused_and_none_is_overwritten(checkpoint, folder):
+    with pytest.raises(SystemExit, match="not an empty folder"):
+        main(["export", f"--ckpt_path={checkpoint}", f"--output={folder}"])
+    with pytest.raises(ReasonerError, match="not a whole export"):
+        Reasoner.from_pretrained("nowhere")
+    copy = Path(shutil.copytree(folder, "copy"))
+    save_file(
+        dict(list(load_file(folder / "adapter_model.safetensors").items())[1:]),
+        copy / "adapter_model.safetensors",
+    )
+    with pytest.raises(ReasonerError, match="1 missing"):
+        Reasoner.from_pretrained(copy)
+    (copy / "reasoner_config.json").write_text('{"format_version": 2}')
+    with pytest.raises(ReasonerError, match="format version 2"):
+        Reasoner.from_pretrained(copy)

@@ -1,0 +1,52 @@
+"""What the wheel holds, and which way imports run."""
+
+import re
+import shutil
+import subprocess
+import sys
+import zipfile
+from pathlib import Path
+
+import pytest
+
+from tests.helpers import ROOT, fit_flags
+
+ROOT_PACKAGES = "callbacks", "configs", "datamodules", "lightning_modules"
+
+
+def test_the_wheel_is_whole_and_trains_beside_a_users_own_callbacks_and_configs(backbone, tmp_path):
+    junk = shutil.ignore_patterns(".*", "__pycache__", "*.egg-info", "build", "runs")
+    source = shutil.copytree(ROOT, tmp_path / "source", symlinks=True, ignore=junk)
+    build = [sys.executable, "-m", "build", "--wheel", "--no-isolation", "--outdir", "dist", source]
+    subprocess.run(build, capture_output=True, check=True)
+    with zipfile.ZipFile(next(Path("dist").iterdir())) as wheel:
+        held = {name for name in wheel.namelist() if ".dist-info" not in name}
+        wheel.extractall("site")
+    package = source / "src" / "blt_reasoner"
+    files = [*package.rglob("*"), *(path for name in ROOT_PACKAGES for path in (package / name).rglob("*"))]
+    assert held == {str(path.relative_to(package.parent)) for path in files if path.is_file()}
+
+    Path("callbacks.py").write_text("raise SystemExit('imported the callbacks of the user')")
+    Path("configs").mkdir()
+    Path("configs/demo.yaml").write_text("not: ours")
+    flags = [
+        "fit",
+        "--config=demo",
+        *fit_flags(backbone, "word_problems", "--trainer.max_steps=1", "--data.val_size=2")[1:],
+    ]
+    code = f"import sys; sys.path.insert(1, 'site'); from blt_reasoner import cli; cli.main({flags}); print(cli.__file__)"
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.returncode == 0 and "site/blt_reasoner" in done.stdout.splitlines()[-1], done.stderr
+
+
+@pytest.mark.parametrize(
+    "folder", ["src/blt_reasoner", "src/blt_reasoner/audit", "callbacks", "datamodules", "lightning_modules"]
+)
+def test_imports_run_one_way(folder):
+    banned = {
+        f"blt_reasoner.{name}" for name in (*ROOT_PACKAGES, "cli", "audit") if not folder.endswith(name)
+    }
+    banned |= {"lightning"} if folder.startswith("src") else set()
+    for path in set((ROOT / folder).glob("*.py")) - {ROOT / folder / "__main__.py"}:
+        imported = re.findall(r"^\s*(?:from|import) (blt_reasoner\.\w+|\w+)", path.read_text(), re.M)
+        assert not banned.intersection(imported), path

@@ -22,10 +22,7 @@ WORKS: dict[str, tuple[list[str], dict[str, list[str]]]] = {
     "train-float32": (["train", "--dtype", "float32", "--batch-size", "8"], {"": []}),
     "train-gpt2": (["train", *GPT2, "--batch-size", "8", "--slots", "6"], {"": []}),
     "generate": (["generate", "--batch-size", "32"], {"": []}),
-    "options": (
-        ["train"],
-        {", checkpointing": ["--checkpointing"], ", 3 parallel passes": ["--parallel-passes", "3"]},
-    ),
+    "options": (["train"], {", checkpointing": ["--checkpointing"], ", 3 parallel passes": ["--parallel-passes", "3"]}),
 }
 ROWS_A_REPEAT = 128
 
@@ -43,9 +40,7 @@ def table_row(name: str, pairs: list[tuple[dict[str, float], dict[str, float]]])
 
     cells = [name]
     for key in "seconds_per_batch", "peak_gib":
-        cells.append(
-            " / ".join(f"{median(run[key] for run in runs):.2f}" for runs in zip(*pairs, strict=True))
-        )
+        cells.append(" / ".join(f"{median(run[key] for run in runs):.2f}" for runs in zip(*pairs, strict=True)))
         cells.append(spread([baseline[key] / product[key] for baseline, product in pairs], ".2f"))
     for key, form in ("first_epoch", ".2f"), ("callback_share", ".2%"):
         cells.append(spread([product[key] for _, product in pairs], form) if key in pairs[0][1] else "")
@@ -55,9 +50,7 @@ def table_row(name: str, pairs: list[tuple[dict[str, float], dict[str, float]]])
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", type=Path, help="a GSM8K JSON Lines file")
-    parser.add_argument(
-        "--baseline", help="a script with the flags of benchmarks/side.py; by default the oracle"
-    )
+    parser.add_argument("--baseline", help="a script with the flags of benchmarks/side.py; by default the oracle")
     parser.add_argument("--work", nargs="+", choices=WORKS, default=list(WORKS))
     parser.add_argument("--backbone", help="in place of each work's own")
     parser.add_argument("--repeats", type=int, default=3, help="each on rows of its own")
@@ -70,12 +63,8 @@ def main() -> None:
     baseline = [args.baseline] if args.baseline else ["-m", "benchmarks.plain"]
 
     cpu = f"{torch.cpu.get_capabilities()['cpu_name']}, {torch.get_num_threads()} threads"
-    print(
-        f"{torch.cuda.get_device_name() if torch.cuda.is_available() else cpu}, torch {torch.__version__}\n"
-    )
-    print(
-        "| Work | Seconds, baseline / product | Times as fast | Peak GiB | Times less | First epoch | Callbacks |"
-    )
+    print(f"{torch.cuda.get_device_name() if torch.cuda.is_available() else cpu}, torch {torch.__version__}\n")
+    print("| Work | Seconds, baseline / product | Times as fast | Peak GiB | Times less | First epoch | Callbacks |")
     print("|---" * 7 + "|", flush=True)
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "rows.jsonl")

@@ -17,9 +17,7 @@ def main() -> None:
     for weight in model.parameters():
         if not weight.requires_grad:
             weight.data = weight.data.to(getattr(torch, args.dtype))
-    optimizer = torch.optim.AdamW(
-        [weight for weight in model.parameters() if weight.requires_grad], fused=True
-    )
+    optimizer = torch.optim.AdamW([weight for weight in model.parameters() if weight.requires_grad], fused=True)
 
     def work(problems: list[Problem]) -> None:
         questions, solutions = tokens.questions(problems), tokens.solutions(problems)

@@ -54,9 +54,7 @@ def train(args: argparse.Namespace) -> None:
     seconds = torch.tensor(clock.marks, dtype=torch.float64).diff().tolist()
     hooks = "on_train_batch_start", "on_train_batch_end", "on_before_backward", "on_before_optimizer_step"
     spent = profiler.recorded_durations.items()
-    callbacks = sum(
-        sum(times) for name, times in spent if name.startswith("[Callback]") and name.endswith(hooks)
-    )
+    callbacks = sum(sum(times) for name, times in spent if name.startswith("[Callback]") and name.endswith(hooks))
     first, later = seconds[1 : len(batches)], seconds[len(batches) :]
     side.report(later, first_epoch=sum(first) / sum(later), callback_share=callbacks / sum(seconds))
 

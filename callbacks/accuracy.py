@@ -29,17 +29,13 @@ class AnswerAccuracy(Diagnostic):
         problems = evaluation.batch.problems
         own, swapped = evaluation.reading.own_and_swapped_texts()
         for row in range(min(self.examples - len(self.shown), evaluation.batch.count)):
-            parts = {
-                "Question": problems[row].question,
-                "Gold": problems[row].solution,
-                "Generated": own[row],
-            }
+            parts = {"Question": problems[row].question, "Gold": problems[row].solution, "Generated": own[row]}
             parts |= {"With another problem's slots": swapped[row]} if swapped else {}
             self.shown.append("\n\n".join(f"**{name}**\n\n{verbatim(text)}" for name, text in parts.items()))
         return {
-            name: torch.tensor(
-                [is_correct(text, p.answer) for text, p in zip(texts, problems, strict=True)]
-            ).to(evaluation.reading.model.device, torch.long)
+            name: torch.tensor([is_correct(text, p.answer) for text, p in zip(texts, problems, strict=True)]).to(
+                evaluation.reading.model.device, torch.long
+            )
             for name, texts in (("own", own), ("swapped", swapped))
             if texts is not None
         }
@@ -48,9 +44,7 @@ class AnswerAccuracy(Diagnostic):
         total = len(columns["own"])
         accuracy, low, high = proportion(int(columns["own"].sum()), total)
         figures = {"accuracy": accuracy, "accuracy_low": low, "accuracy_high": high, "problems": total}
-        return figures | (
-            {"accuracy_swapped": int(columns["swapped"].sum()) / total} if "swapped" in columns else {}
-        )
+        return figures | ({"accuracy_swapped": int(columns["swapped"].sum()) / total} if "swapped" in columns else {})
 
     def show(self, columns: Columns, writer: SummaryWriter, stage: str, step: int) -> None:
         writer.add_text(f"{stage}/solutions", "\n\n---\n\n".join(self.shown), step)

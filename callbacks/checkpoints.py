@@ -41,10 +41,8 @@ class Checkpoints(Checkpoint):
         last = Path(str(trainer.log_dir), LAST).resolve()
         resuming = trainer.ckpt_path is not None and Path(trainer.ckpt_path).resolve() == last
         foreign = last.exists() and not resuming and str(last) != self.last_model_path
-        if trainer.strategy.broadcast(foreign and not trainer.fast_dev_run):
-            raise ReasonerError(
-                f"{last} belongs to another run. Resume from it, or use another default_root_dir."
-            )
+        if trainer.strategy.broadcast(foreign and not trainer.fast_dev_run):  # type: ignore[attr-defined]
+            raise ReasonerError(f"{last} belongs to another run. Resume from it, or use another default_root_dir.")
         self.last_model_path, self.best_model_path = str(last), str(last.with_name(BEST))
         if not trainer.strategy.broadcast(last.with_name(BEST).exists()):
             self.best_score = None
@@ -62,10 +60,8 @@ class Checkpoints(Checkpoint):
         due = time.monotonic() - self.saved_at >= self.every_n_seconds
         self._save_or_stop(trainer, due or bool(self.every_n_steps and self.step % self.every_n_steps == 0))
 
-    def on_validation_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any
-    ) -> None:
-        if self._between_steps(trainer):
+    def on_validation_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any, **kwargs: Any) -> None:
+        if self._between_steps(trainer) and not trainer.should_stop:
             self._save_or_stop(trainer, due=False)
 
     def on_validation_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
@@ -81,11 +77,9 @@ class Checkpoints(Checkpoint):
 
     def on_train_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if not trainer.interrupted:
-            self._save(trainer, self.last_model_path)
+            self._save_or_stop(trainer, due=True, ended=True)
 
-    def on_save_checkpoint(
-        self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]
-    ) -> None:
+    def on_save_checkpoint(self, trainer: Trainer, pl_module: LightningModule, checkpoint: dict[str, Any]) -> None:
         """A validation that was cut short starts again from its first row, not from where it stood."""
         progress = checkpoint.get("loops", {}).get("fit_loop", {}).get("epoch_loop.val_loop.batch_progress")
         if progress and trainer.validating:
@@ -98,27 +92,21 @@ class Checkpoints(Checkpoint):
         self.best_score = state_dict["best_score"]
 
     def _between_steps(self, trainer: Trainer) -> bool:
-        return (
-            trainer.state.fn == "fit"
-            and not trainer.sanity_checking
-            and not trainer.fit_loop._should_accumulate()
-        )
+        return trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fit_loop._should_accumulate()
 
-    def _save_or_stop(self, trainer: Trainer, due: bool) -> None:
+    def _save_or_stop(self, trainer: Trainer, due: bool, ended: bool = False) -> None:
         """Ranks decide together: one that saved or stopped alone would leave the others waiting."""
         votes = torch.tensor([due, self.signalled], dtype=torch.long, device=trainer.strategy.root_device)
         due, stop = ranks.total(votes).tolist()
         if due or stop:
             self._save(trainer, self.last_model_path)
-        if stop:
+        if stop and (ended or not trainer.should_stop):  # a resumed run would not make up the last validation
             if trainer.is_global_zero:
-                log.warning(
-                    f"\nStopped by SIGTERM after step {trainer.global_step}. Saved {self.last_model_path}"
-                )
+                log.warning(f"\nStopped by SIGTERM after step {trainer.global_step}. Saved {self.last_model_path}")
             raise SystemExit(128 + signal.SIGTERM)
 
     def _save(self, trainer: Trainer, *paths: str) -> None:
-        if trainer.fast_dev_run:
+        if trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         # `trainer.save_checkpoint` writes in the system's temporary folder and moves the file, which is not
         # atomic across file systems.

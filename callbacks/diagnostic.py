@@ -6,6 +6,7 @@ That is why no figure depends on the batch size or on the number of ranks.
 from collections.abc import Iterable
 from typing import Any
 
+import torch
 from lightning.pytorch import Callback, LightningModule, Trainer
 from lightning.pytorch.loggers import TensorBoardLogger
 from torch import Tensor
@@ -73,8 +74,9 @@ class Diagnostic(Callback):
     def on_validation_epoch_end(self, trainer: Trainer, pl_module: LightningModule) -> None:
         if self.rows is None:
             return
-        columns, stage = self.rows.compute(), "test" if trainer.testing else "val"
-        self.rows = None
+        # torchmetrics turns a column of one value into a scalar.
+        columns = {name: torch.atleast_1d(values) for name, values in self.rows.compute().items()}
+        stage, self.rows = "test" if trainer.testing else "val", None
         for name, value in self.figures(columns).items():
             pl_module.log(f"{stage}/{name}", float(value), prog_bar=name in ON_THE_BAR, sync_dist=True)
         for writer in writers(trainer):

@@ -17,9 +17,7 @@ class SlotGeometry(Diagnostic):
     Draws `slot_cosines` and `singular_values`.
     """
 
-    def on_train_batch_end(
-        self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any
-    ) -> None:
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, outputs: Any, *args: Any) -> None:
         due = trainer._logger_connector.should_update_logs  # only steps that are logged pay for this
         if due and outputs["z"].size(1):
             figures = geometry(outputs["z"])

@@ -16,6 +16,7 @@ CHARTS = {
         "Chunk to slot: own, swapped, chance": "val/acc_(y2z|y2z_swapped|chance)",
         "Across problems at one slot, and chance": "val/acc_same_slot.*",
         "Within a problem: own, swapped, chance": "val/acc_within_problem.*",
+        "Slot to chunk, for each slot": "val/acc_slot_[0-9]+",
     },
     "3. Have the slots collapsed?": {
         "Stable rank: plain and centred": "val/stable_rank.*",
@@ -26,10 +27,7 @@ CHARTS = {
         "Error: MAH and a constant": "val/mah_error.*",
         "Rank correlation: MAH and entropy": "val/.*_rank_correlation",
     },
-    "5. Training": {
-        "Loss, and its terms but KL": "train/loss(_lm|_id|_slot|_decor|_mah)?",
-        "KL": "train/loss_kl",
-    },
+    "5. Training": {"Loss, and its terms but KL": "train/loss(_lm|_id|_slot|_decor|_mah)?", "KL": "train/loss_kl"},
 }
 
 

@@ -18,13 +18,7 @@ class PredictionWriter(Callback):
         self.path = Path(path)
 
     def on_predict_batch_end(
-        self,
-        trainer: Trainer,
-        pl_module: LightningModule,
-        outputs: list[str],
-        batch: Batch,
-        batch_idx: int,
-        *args: Any,
+        self, trainer: Trainer, pl_module: LightningModule, outputs: list[str], batch: Batch, batch_idx: int, *args: Any
     ) -> None:
         lines = []
         for problem, text in zip(batch.problems[: batch.count], outputs, strict=True):

@@ -18,7 +18,7 @@ SHORT_NAMES = {
 class ProgressBar(TQDMProgressBar):
     """Short names, so that the loss and the main diagnostics fit on a line."""
 
-    BAR_FORMAT = "{desc}{n_fmt}/{total_fmt} |{bar}| {elapsed}<{remaining}{postfix}"
+    BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} {elapsed}<{remaining}{postfix}"
 
     def get_metrics(self, trainer: Trainer, pl_module: LightningModule) -> dict[str, Any]:
         metrics = super().get_metrics(trainer, pl_module)

@@ -1,4 +1,5 @@
+from blt_reasoner.datamodules.generated import Chains
 from blt_reasoner.datamodules.gsm8k import GSM8KDataModule
 from blt_reasoner.datamodules.rows import Columns
 
-__all__ = ["Columns", "GSM8KDataModule"]
+__all__ = ["Chains", "Columns", "GSM8KDataModule"]

@@ -11,7 +11,7 @@ from lightning.pytorch import LightningDataModule
 from lightning.pytorch.utilities import rank_zero_only
 
 from blt_reasoner.backbone import locate
-from blt_reasoner.datamodules.generated import GENERATORS
+from blt_reasoner.datamodules.generated import GENERATORS, Chains
 from blt_reasoner.datamodules.loading import Loader, Order, Shares, make_loader
 from blt_reasoner.datamodules.rows import Columns
 from blt_reasoner.datamodules.sources import Source
@@ -36,6 +36,7 @@ class GSM8KDataModule(LightningDataModule):
         target: What y is: the `solution` in prose, its `equations`, or the final `answer` alone.
         chunking: With fewer steps than slots, give each slot one `step`, or `spread` the words over all.
         columns: Names for columns that are not found by their usual ones.
+        chains: The options of the generator of that name.
         seed: Of the training order. By default that of `seed_everything`, or 0. The split never changes.
         num_workers: Loader processes. Batches are text, so 0 is usually the fastest.
     """
@@ -49,6 +50,7 @@ class GSM8KDataModule(LightningDataModule):
         target: Target = "solution",
         chunking: Chunking = "step",
         columns: Columns = Columns(),
+        chains: Chains = Chains(),
         seed: int | None = None,
         num_workers: int = 0,
     ) -> None:
@@ -57,16 +59,12 @@ class GSM8KDataModule(LightningDataModule):
         require_at_least(0, val_size=val_size, seed=seed, num_workers=num_workers)
         require_one_of("target", target, get_args(Target))
         require_one_of("chunking", chunking, get_args(Chunking))
-        self.name = source if source in GENERATORS else locate(source)
-        self.subset, self.batch_size, self.val_size, self.num_workers = (
-            subset,
-            batch_size,
-            val_size,
-            num_workers,
-        )
-        self.target, self.chunking = target, chunking
+        self.name: str = source if source in GENERATORS else locate(source)
+        self.subset, self.batch_size, self.val_size = subset, batch_size, val_size
+        self.target, self.chunking, self.num_workers = target, chunking, num_workers
+        self.chains = Chains(**chains) if isinstance(chains, dict) else chains
         self.columns = Columns(**columns) if isinstance(columns, dict) else columns
-        plain = {"source": self.name, "columns": asdict(self.columns), "seed": seed}
+        plain = {"source": self.name, "columns": asdict(self.columns), "chains": asdict(self.chains), "seed": seed}
         names = "subset", "batch_size", "val_size", "target", "chunking", "num_workers"
         self.save_hyperparameters(plain | {name: getattr(self, name) for name in names}, logger=False)
         self.model: LatentModel | None = None  # for its number of slots and its limit on length
@@ -90,9 +88,7 @@ class GSM8KDataModule(LightningDataModule):
         if repeats := len(everything) - taken - len(training):
             report(f"Left out of training, because validation has the same question: {repeats} of its rows.")
         if not len(training):
-            raise ReasonerError(
-                f"Validation leaves no row of {everything.label} to train on. Lower data.val_size."
-            )
+            raise ReasonerError(f"Validation leaves no row of {everything.label} to train on. Lower data.val_size.")
         if self._trained_on != self._digest:
             self._place = 0
         self._trained_on, self._held_out = self._digest, taken
@@ -108,26 +104,18 @@ class GSM8KDataModule(LightningDataModule):
         if self.source.one_file and self._trained_on != self._digest:
             return self._loader(self._split("train").shuffled())
         if not (validation := self._validation()):
-            raise ReasonerError(
-                "There are no validation rows, as data.val_size is 0. Name a file with data.source."
-            )
+            raise ReasonerError("There are no validation rows, as data.val_size is 0. Name a file with data.source.")
         return self._loader(validation)
 
     def test_dataloader(self) -> Loader:
         if self.source.one_file and self._trained_on == self._digest:
             if self.score_trained_rows:
-                report(
-                    f"The model was trained on {self.name}, so this score says nothing about new problems."
-                )
+                report(f"The model was trained on {self.name}, so this score says nothing about new problems.")
             elif validation := self._validation():
-                report(
-                    f"The model was trained on {self.name}: scoring only its {len(validation)} held-out rows."
-                )
+                report(f"The model was trained on {self.name}: scoring only its {len(validation)} held-out rows.")
                 return self._loader(validation)
             else:
-                raise ReasonerError(
-                    f"The model was trained on all of {self.name}. Name a test file with data.source."
-                )
+                raise ReasonerError(f"The model was trained on all of {self.name}. Name a test file with data.source.")
         return self._loader(self._split("train" if self.source.one_file else "test").shuffled())
 
     def predict_dataloader(self) -> Loader:
@@ -140,23 +128,16 @@ class GSM8KDataModule(LightningDataModule):
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        return {
-            "place": self._place,
-            "seed": self._seed,
-            "trained_on": self._trained_on,
-            "held_out": self._held_out,
-        }
+        return {"place": self._place, "seed": self._seed, "trained_on": self._trained_on, "held_out": self._held_out}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._place, self._trained_on, self._held_out = (
-            state_dict[key] for key in ("place", "trained_on", "held_out")
-        )
+        self._place, self._trained_on, self._held_out = (state_dict[key] for key in ("place", "trained_on", "held_out"))
         if self.hparams["seed"] is None:
             self._seed = state_dict["seed"]
 
     @cached_property
     def source(self) -> Source:
-        return Source(self.name, self.subset, self.columns)
+        return Source(self.name, self.subset, self.columns, self.chains)
 
     @cached_property
     def _digest(self) -> str:
@@ -197,4 +178,4 @@ class GSM8KDataModule(LightningDataModule):
         return make_loader(split, Shares(order, rank, ranks, self._start, donors=False), self.num_workers)
 
     def _start(self) -> int:
-        return 0 if self.trainer is not None and self.trainer.overfit_batches else self._place
+        return 0 if getattr(self.trainer, "overfit_batches", 0) else self._place

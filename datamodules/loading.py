@@ -58,9 +58,7 @@ class Shares(DistributedSampler):
                 current, rows = epoch, order.epoch(epoch)
             count = order.after(place) - place
             place += count
-            start, end = (
-                first + math.ceil(count * rank / self.num_replicas) for rank in (self.rank, self.rank + 1)
-            )
+            start, end = (first + math.ceil(count * rank / self.num_replicas) for rank in (self.rank, self.rank + 1))
             filler = start == end
             if filler:
                 start, end = first, first + 1

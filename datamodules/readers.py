@@ -23,9 +23,7 @@ _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
 def read_records(path: Path, columns: Columns) -> Iterator[Record]:
     reader = READERS.get(path.suffix.lower())
     if reader is None:
-        raise ReasonerError(
-            f"{path} is of no known format. Its name must end in one of: {', '.join(READERS)}."
-        )
+        raise ReasonerError(f"{path} is of no known format. Its name must end in one of: {', '.join(READERS)}.")
     try:
         yield from reader(path, columns)
     except UnicodeError as error:
@@ -48,33 +46,25 @@ def _parse_json(text: str, path: Path, first_row: int) -> Any:
     except json.JSONDecodeError as error:
         hint = " A file with one object a line must be named .jsonl." if path.suffix == ".json" else ""
         row = first_row + error.lineno - 1
-        raise ReasonerError(
-            f"{path}, row {row}: not valid JSON ({error.msg}, column {error.colno}).{hint}"
-        ) from error
+        raise ReasonerError(f"{path}, row {row}: not valid JSON ({error.msg}, column {error.colno}).{hint}") from error
     except RecursionError as error:
         raise ReasonerError(f"{path}, from row {first_row}: {TOO_DEEP}.") from error
 
 
 def _json_lines(path: Path, columns: Columns) -> Iterator[Record]:
-    return (
-        (number, _parse_json(line.rstrip(), path, number)) for number, line in _lines(path) if line.strip()
-    )
+    return ((number, _parse_json(line.rstrip(), path, number)) for number, line in _lines(path) if line.strip())
 
 
 def _json(path: Path, columns: Columns) -> Iterator[Record]:
     text = path.read_text(encoding=ENCODING)
-    if not text.strip() or re.match(
-        r"\s*\{.*\}\s*(\n\s*\{|$)", text
-    ):  # `datasets` names JSON Lines .json too
+    if not text.strip() or re.match(r"\s*\{.*\}\s*(\n\s*\{|$)", text):  # `datasets` names JSON Lines .json too
         return _json_lines(path, columns)
     content = _parse_json(text, path, 1)
     return enumerate(content if isinstance(content, list) else [content], 1)
 
 
 def _parquet(path: Path, columns: Columns) -> Iterator[Record]:
-    return enumerate(
-        (row for batch in pq.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist()), 1
-    )
+    return enumerate((row for batch in pq.ParquetFile(path).iter_batches(1024) for row in batch.to_pylist()), 1)
 
 
 def _cells(line: str) -> list[str]:
@@ -91,19 +81,19 @@ def _delimited(path: Path, columns: Columns) -> Iterator[Record]:
             "Add one, or name your columns with data.columns.question and data.columns.answer."
         )
     csv.field_size_limit(max(csv.field_size_limit(), MAX_ROW_SIZE + 2))
-    table = pd.read_csv(
-        io.StringIO("".join(lines[above:])),
-        sep="\x1f" if len(_cells(lines[above])) == 1 else None,  # one column: a separator that no text holds
-        header=None,  # else pandas takes a first column that has no name for an index
-        dtype=str,
-        keep_default_na=False,
-        skip_blank_lines=False,
-        engine="python",
-        chunksize=1024,
-    )
-    rows = (row for chunk in table for row in chunk.fillna("").itertuples(index=False, name=None))
     number = above + 1
     try:
+        table = pd.read_csv(
+            io.StringIO("".join(lines[above:])),
+            sep="\x1f" if len(_cells(lines[above])) == 1 else None,  # one column: a separator no text holds
+            header=None,  # else pandas takes a first column that has no name for an index
+            dtype=str,
+            keep_default_na=False,
+            skip_blank_lines=False,
+            engine="python",
+            chunksize=1024,
+        )
+        rows = (row for chunk in table for row in chunk.fillna("").itertuples(index=False, name=None))
         # Trailing spaces keep repeated names apart, so that a repeat of a column in use is noticed.
         header = [name.strip().strip('"') for name in next(rows)]
         header = [name + " " * header[:index].count(name) for index, name in enumerate(header)]
@@ -129,9 +119,7 @@ def _text(path: Path, columns: Columns) -> Iterator[Record]:
     for number, line in lines:
         question, pipes, answer = line.rpartition("||")
         if not pipes:
-            raise ReasonerError(
-                f"{path}, row {number}: there is no || between the question and its solution."
-            )
+            raise ReasonerError(f"{path}, row {number}: there is no || between the question and its solution.")
         yield number, {columns.names("question")[0]: question, columns.names("answer")[0]: answer}
 
 

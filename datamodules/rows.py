@@ -27,9 +27,7 @@ _USUAL = {  # the first that a row has is taken
     "steps": ("steps", "cot"),
     "answer": ("answer", "final_ans", "target"),
 }
-_SCHEMA = pa.schema(
-    {"question": pa.string(), "steps": pa.list_(pa.string()), "answer": pa.string(), "row": pa.int64()}
-)
+_SCHEMA = pa.schema({"question": pa.string(), "steps": pa.list_(pa.string()), "answer": pa.string(), "row": pa.int64()})
 _QUOTED = re.compile(r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\"""")
 
 
@@ -73,9 +71,7 @@ def _rows(records: Iterable[Record], source: str, columns: Columns) -> Iterator[
             if _size(record) > MAX_ROW_SIZE:
                 raise ReasonerError(TOO_LARGE)
             if not isinstance(record, Mapping):
-                raise ReasonerError(
-                    'a row must have named fields, as in {"question": "...", "answer": "..."}'
-                )
+                raise ReasonerError('a row must have named fields, as in {"question": "...", "answer": "..."}')
             if any(value is not None and str(value).strip() for value in record.values()):
                 yield _row(record, columns) | {"row": number}
         except ReasonerError as error:
@@ -83,10 +79,8 @@ def _rows(records: Iterable[Record], source: str, columns: Columns) -> Iterator[
 
 
 def _row(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
-    keys = _keys(tuple(record), columns)
-    body, question, answer = (
-        _text(record.get(keys.get(role, "")), role) for role in ("body", "question", "answer")
-    )
+    values = {role: record[key] for role, key in _keys(tuple(record), columns).items()}
+    body, question, answer = (_text(values.get(role), role) for role in ("body", "question", "answer"))
     if not question:
         raise ReasonerError("the question is empty")
     working, marker, answer = answer.rpartition(MARKER)
@@ -95,7 +89,7 @@ def _row(record: Mapping[str, Any], columns: Columns) -> dict[str, Any]:
         raise ReasonerError(f"nothing follows {MARKER} in the answer")
     if "\n" in answer or NOTE.search(answer):
         raise ReasonerError(f"the answer holds working, and does not end in a line like '{MARKER} 42'")
-    steps = _steps(record.get(keys.get("steps", ""))) or _steps(working)
+    steps = _steps(values.get("steps")) or _steps(working)
     return {"question": f"{body} {question}".lstrip(), "steps": steps, "answer": answer}
 
 
@@ -122,20 +116,14 @@ def _keys(present: tuple[str, ...], columns: Columns) -> dict[str, str]:
 def _steps(value: Any) -> list[str]:
     if not isinstance(value, list):
         value = _text(value, "steps")
-        if value.startswith("[") and re.fullmatch(
-            r"\[[\s,]*\]", _QUOTED.sub("", value)
-        ):  # a list, saved in a cell
+        if value.startswith("[") and re.fullmatch(r"\[[\s,]*\]", _QUOTED.sub("", value)):  # a list, saved in a cell
             try:
                 value = [ast.literal_eval(item) for item in _QUOTED.findall(value)]
             except SyntaxError as error:
                 raise ReasonerError(f"the list of steps is broken ({error.msg})") from error
         else:  # lines, where a line of nothing but notes holds one step a note
             lines = value.split("\n")
-            value = [
-                step
-                for line in lines
-                for step in ([line] if NOTE.sub("", line).strip() else NOTE.findall(line))
-            ]
+            value = [step for line in lines for step in ([line] if NOTE.sub("", line).strip() else NOTE.findall(line))]
     steps = (_text(step, "step") for step in value)
     return [step for step in steps if step and not step.startswith(MARKER)]
 

@@ -8,32 +8,25 @@ from pathlib import Path
 
 import datasets
 
-from blt_reasoner.datamodules.generated import GENERATORS
+from blt_reasoner.datamodules.generated import GENERATORS, Chains, generate
 from blt_reasoner.datamodules.readers import READERS, read_records
 from blt_reasoner.datamodules.rows import Columns, Record, to_dataset
 from blt_reasoner.errors import ReasonerError, first_line
 
-_SPLITS = {
-    "train": "train",
-    "valid": "valid",
-    "validation": "valid",
-    "val": "valid",
-    "dev": "valid",
-    "test": "test",
-}
+_SPLITS = {"train": "train", "valid": "valid", "validation": "valid", "val": "valid", "dev": "valid", "test": "test"}
 _SHARD = re.compile(r"-\d+-of-\d+(-\w+)?$")  # as in train-00000-of-00002.parquet
 
 
 class Source:
     """Splits are named train, valid and test, and are read when first asked for."""
 
-    def __init__(self, name: str, subset: str | None, columns: Columns) -> None:
+    def __init__(self, name: str, subset: str | None, columns: Columns, chains: Chains) -> None:
         self.name, self.columns, path = name, columns, Path(name)
         self.one_file = path.is_file()
         self._loaded: dict[str, datasets.Dataset] = {}
         self._splits: dict[str, tuple[str, Callable[[], Iterable[Record]]]] = {}
         if name in GENERATORS:
-            self._add_tables(GENERATORS[name]())
+            self._add_tables(generate(name, chains))
         elif self.one_file:
             self._splits["train"] = name, partial(read_records, path, columns)
         elif path.is_dir():
@@ -81,9 +74,7 @@ class Source:
                 self._splits[split] = f"{folder} ({split})", partial(self._read_shards, paths)
             else:
                 names = ", ".join(path.name for path in paths)
-                raise ReasonerError(
-                    f"{folder} has more than one {split} file: {names}. Keep one of them there."
-                )
+                raise ReasonerError(f"{folder} has more than one {split} file: {names}. Keep one of them there.")
 
     def _read_shards(self, paths: list[Path]) -> Iterable[Record]:
         records = chain.from_iterable(read_records(path, self.columns) for path in paths)

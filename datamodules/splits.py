@@ -60,7 +60,7 @@ class Split(Sequence[Problem]):
         """Bounds the bytes of each question and solution together."""
         data = self.table.data
         texts = data["question"], pc.binary_join(data["steps"], "\n\n"), data["answer"]
-        return sum(pc.binary_length(text).to_numpy() for text in texts)[self.rows] + len("\n#### ")
+        return np.sum([pc.binary_length(text).to_numpy() for text in texts], 0)[self.rows] + len("\n#### ")
 
 
 def default_val_size(rows: int) -> int:

@@ -14,13 +14,7 @@ NOTE = re.compile(r"<<[^<>]*>>")
 
 
 def make_problem(
-    question: str,
-    steps: list[str],
-    answer: str,
-    origin: str,
-    target: Target,
-    chunking: Chunking,
-    slots: int | None,
+    question: str, steps: list[str], answer: str, origin: str, target: Target, chunking: Chunking, slots: int | None
 ) -> Problem:
     """Without a number of slots, each step is a chunk."""
     if not answer:

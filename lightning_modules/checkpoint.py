@@ -30,9 +30,7 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
 def trim(checkpoint: dict[str, Any], model: LatentModel, precision: str) -> None:
     state = _trained(model)
     if faulty := [key for key, value in state.items() if not value.isfinite().all()]:
-        raise ReasonerError(
-            f"{faulty[0]} is not finite, so no checkpoint was saved. Try a lower learning rate."
-        )
+        raise ReasonerError(f"{faulty[0]} is not finite, so no checkpoint was saved. Try a lower learning rate.")
     checkpoint["state_dict"], checkpoint[KEY] = state, describe(model) | {"precision": precision}
 
 

@@ -93,10 +93,8 @@ class ReasonerLightningModule(LightningModule):
 
     def training_step(self, batch: Batch, batch_idx: int) -> dict[str, Tensor]:
         seed = hash((self.global_step, batch_idx, self.global_rank))
-        terms, weights = (
-            loss_terms(self.model, batch, self._cache("train"), seed),
-            self.model.settings.weights,
-        )
+        terms = loss_terms(self.model, batch, self._cache("train"), seed)
+        weights = self.model.settings.weights
         loss = (
             weights.lambda_lm * terms["lm"]
             + weights.lambda_id * terms["id"]
@@ -113,17 +111,12 @@ class ReasonerLightningModule(LightningModule):
         return {"loss": loss, "z": terms.z}
 
     def validation_step(self, batch: Batch, batch_idx: int) -> Evaluation:  # type: ignore[override]
-        return Evaluation(
-            batch, Reading(self.model, batch.problems, batch.follower), self._cache("evaluation")
-        )
+        return Evaluation(batch, Reading(self.model, batch.problems, batch.follower), self._cache("evaluation"))
 
     test_step = validation_step  # type: ignore[assignment]
 
     def predict_step(self, batch: Batch, batch_idx: int) -> list[str]:
         return [] if batch.filler else Reading(self.model, batch.problems).own_and_swapped_texts()[0]
-
-    def transfer_batch_to_device(self, batch: Batch, device: torch.device, dataloader_idx: int) -> Batch:
-        return batch  # it is text
 
     def configure_optimizers(self) -> Any:
         optimizer = torch.optim.AdamW(
@@ -132,26 +125,19 @@ class ReasonerLightningModule(LightningModule):
             weight_decay=self.hparams["weight_decay"],
             fused=True,
         )
-        factor = partial(
-            rate_factor, warmup_steps=self.hparams["warmup_steps"], total_steps=self._total_steps()
-        )
+        factor = partial(rate_factor, warmup_steps=self.hparams["warmup_steps"], total_steps=self._total_steps())
         schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, factor)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
 
     def configure_gradient_clipping(
-        self,
-        optimizer: Any,
-        gradient_clip_val: float | None = None,
-        gradient_clip_algorithm: str | None = None,
+        self, optimizer: Any, gradient_clip_val: float | None = None, gradient_clip_algorithm: str | None = None
     ) -> None:
         """MAH is clipped on its own, so that it cannot change the reasoner's step."""
         limit = DEFAULT_CLIP if gradient_clip_val is None else gradient_clip_val
-        groups: dict[str, list[Tensor]] = {"grad_norm": []}
+        groups: dict[str, list[Any]] = {"grad_norm": []}
         for name, weight in self.model.named_parameters():
             if weight.grad is not None:
-                groups.setdefault(
-                    "grad_norm_mah" if name.startswith("forecaster.") else "grad_norm", []
-                ).append(weight)
+                groups.setdefault("grad_norm_mah" if name.startswith("forecaster.") else "grad_norm", []).append(weight)
         norms = {
             name: torch.nn.utils.get_total_norm([w.grad for w in group]).to(self.device)
             for name, group in groups.items()
@@ -183,7 +169,7 @@ class ReasonerLightningModule(LightningModule):
     def on_fit_start(self) -> None:
         self._problems = []
         self._close_caches()
-        if self.trainer.fast_dev_run:
+        if self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         self._target_folder = Path(str(self.trainer.log_dir), FOLDER)
         if self.trainer.ckpt_path:  # a run that goes on in a new folder takes its targets along

@@ -32,18 +32,11 @@ def tokenizer():
 @pytest.fixture(scope="session")
 def save_backbone(tmp_path_factory, tokenizer):
     def save(family, dtype=torch.float32, seed=0, **changes):
-        sizes = {
-            "hidden_size": 32,
-            "num_hidden_layers": 3,
-            "num_attention_heads": 4,
-            "max_position_embeddings": 256,
-        }
+        sizes = {"hidden_size": 32, "num_hidden_layers": 3, "num_attention_heads": 4, "max_position_embeddings": 256}
         if family != "gpt2":
             sizes |= {"intermediate_size": 48, "num_key_value_heads": 2, "head_dim": 8}
         ids = {"vocab_size": len(tokenizer), "bos_token_id": 0, "eos_token_id": 0}
-        config = transformers.AutoConfig.for_model(
-            family, **sizes | ids | {"initializer_range": 0.15} | changes
-        )
+        config = transformers.AutoConfig.for_model(family, **sizes | ids | {"initializer_range": 0.15} | changes)
         torch.manual_seed(seed)
         lm = transformers.AutoModelForCausalLM.from_config(config)
         for name, weight in lm.named_parameters():  # or a norm's weight or a bias could be left out unnoticed
@@ -60,9 +53,7 @@ def save_backbone(tmp_path_factory, tokenizer):
 @pytest.fixture(scope="session")
 def backbones(save_backbone):
     """As on the Hub, GPT-2 is saved in float32 and the others in bfloat16."""
-    return {
-        name: save_backbone(name, torch.float32 if name == "gpt2" else torch.bfloat16) for name in FAMILIES
-    }
+    return {name: save_backbone(name, torch.float32 if name == "gpt2" else torch.bfloat16) for name in FAMILIES}
 
 
 @pytest.fixture(scope="session")

@@ -24,9 +24,7 @@ class Context:
         self.lm, self.cache, self.tapped = lm, DynamicCache(), []
         self.mask = torch.zeros(rows, 0, dtype=torch.long, device=lm.device)
         self.length = self.mask.sum(1, keepdim=True)
-        self.keyword = (
-            "cache" if "cache" in inspect.signature(lm.base_model.forward).parameters else "past_key_values"
-        )
+        self.keyword = "cache" if "cache" in inspect.signature(lm.base_model.forward).parameters else "past_key_values"
 
     def read(self, inputs, real=None, tap=False):
         real = self.mask.new_ones(inputs.shape[:2]) if real is None else real
@@ -116,12 +114,8 @@ def forecast_error(model, problems, z, context, nll, real):
         community = z[row].detach().mean(0)[None] if slots else None
         size = model.forecaster.head(inputs[None], community).divergence[0].float().square().mean(-1).sqrt()
         errors += list(size[slots:] + model.forecaster.bias[-1] - losses.log1p())
-        offsets = tokenizer(
-            problem.solution, add_special_tokens=False, return_offsets_mapping=True
-        ).offset_mapping
-        parts = [
-            [i for i, (_, end) in enumerate(offsets) if start < end <= stop] for start, stop in problem.spans
-        ]
+        offsets = tokenizer(problem.solution, add_special_tokens=False, return_offsets_mapping=True).offset_mapping
+        parts = [[i for i, (_, end) in enumerate(offsets) if start < end <= stop] for start, stop in problem.spans]
         for slot, part in enumerate(parts or [slice(None)] * slots):
             errors.append(size[slot] + model.forecaster.bias[slot] - losses[part].mean().log1p())
     return torch.stack(errors).square().mean()
@@ -132,22 +126,16 @@ def loss(model, problems):
     tokenizer, weights = model.backbone.tokens.tokenizer, model.settings.weights
     z, context = think(model, [tokenizer(problem.question).input_ids for problem in problems], tap=True)
     solutions = [tokenizer(problem.solution, add_special_tokens=False).input_ids for problem in problems]
-    logits, targets, real = teacher_force(
-        model, context, [[*y, tokenizer.eos_token_id] for y in solutions], tap=True
-    )
+    logits, targets, real = teacher_force(model, context, [[*y, tokenizer.eos_token_id] for y in solutions], tap=True)
     nll = F.cross_entropy(logits.float().mT, targets, reduction="none")
     total = weights.lambda_lm * nll[real.bool()].mean()
     if weights.lambda_id:
         texts = [f"#### {problem.answer}" for problem in problems]
-        total += weights.lambda_id * contrast(
-            model.answer_head, model.standardise_answers, z.mean(1), texts, model
-        )
+        total += weights.lambda_id * contrast(model.answer_head, model.standardise_answers, z.mean(1), texts, model)
     if weights.lambda_slot:
         texts = [chunk for problem in problems for chunk in problem.chunks]
         queries = torch.cat([z[row, : len(problem.chunks)] for row, problem in enumerate(problems)])
-        total += weights.lambda_slot * contrast(
-            model.slot_head, model.standardise_chunks, queries, texts, model
-        )
+        total += weights.lambda_slot * contrast(model.slot_head, model.standardise_chunks, queries, texts, model)
     if weights.lambda_kl:
         total += weights.lambda_kl * z.size(-1) * (z.square().mean() - 1) / 2
     if weights.lambda_decor and z.size(1) > 1:

@@ -17,9 +17,7 @@ from lightning.pytorch import Callback
 from blt_reasoner.cli import main
 
 CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(
-    ["blt_reasoner.cli.app", "transformers.models.llama.modeling_llama", "torch._dynamo"]
-)
+CONTEXT.set_forkserver_preload(["blt_reasoner.cli.app", "transformers.models.llama.modeling_llama", "torch._dynamo"])
 
 
 def _rank(words, folder, environment, log):
@@ -43,11 +41,7 @@ def start(words, ranks=1):
     processes = []
     for rank in range(ranks):
         variables = shared | {"RANK": rank, "LOCAL_RANK": rank} if ranks > 1 else {}
-        arguments = (
-            [*words, f"--trainer.devices={ranks}"],
-            Path.cwd(),
-            {k: str(v) for k, v in variables.items()},
-        )
+        arguments = ([*words, f"--trainer.devices={ranks}"], Path.cwd(), {k: str(v) for k, v in variables.items()})
         processes.append(CONTEXT.Process(target=_rank, args=(*arguments, f"rank{rank}.log")))
         processes[-1].start()
     return processes

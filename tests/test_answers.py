@@ -65,9 +65,7 @@ def spellings(cents):
 
 @given(st.integers(-(10**14), 10**14), st.integers(1, 1000), st.data())
 def test_numbers_compare_by_value(cents, difference, data):
-    first, second, other = (
-        data.draw(st.sampled_from(spellings(n))) for n in (cents, cents, cents + difference)
-    )
+    first, second, other = (data.draw(st.sampled_from(spellings(n))) for n in (cents, cents, cents + difference))
     assert is_correct(f"Working.\n#### {first}", second)
     assert not is_correct(f"Working.\n#### {first}", other)
 

@@ -30,15 +30,8 @@ def findings(model, size=24, batch_size=24):
 
 
 def test_slots_that_were_trained_to_carry_the_question_are_found_to(backbone, capsys, caplog):
-    records = [
-        {"question": f"Box {n} holds {n % 4}", "answer": f"Now {n % 4}\n#### {n % 4}"} for n in range(120)
-    ]
-    options = (
-        "--model.bottleneck=strict",
-        "--model.learning_rate=0.01",
-        "--data.target=answer",
-        "--data.val_size=32",
-    )
+    records = [{"question": f"Box {n} holds {n % 4}", "answer": f"Now {n % 4}\n#### {n % 4}"} for n in range(120)]
+    options = ("--model.bottleneck=strict", "--model.learning_rate=0.01", "--data.target=answer", "--data.val_size=32")
     options += "--data.batch_size=16", "--trainer.max_steps=120", "--trainer.check_val_every_n_epoch=10"
     main(fit_flags(backbone, write_rows("rows.jsonl", records), *options))
     main(["audit", "--ckpt_path=last", *QUIET])
@@ -47,9 +40,7 @@ def test_slots_that_were_trained_to_carry_the_question_are_found_to(backbone, ca
     none, swap = result["interventions"]["none"], result["interventions"]["swap"]
     assert none["accuracy"] > 0.9 > 0.5 > swap["accuracy"] and swap["accuracy_change_interval"][1] < 0
     expected = [logged[f"val/{name}"] for name in ("accuracy", "accuracy_swapped", "nll", "swap_gap")]
-    assert [none["accuracy"], swap["accuracy"], none["nll"], swap["nll_change"]] == pytest.approx(
-        expected, abs=1e-4
-    )
+    assert [none["accuracy"], swap["accuracy"], none["nll"], swap["nll_change"]] == pytest.approx(expected, abs=1e-4)
     assert all(row["slots"][0]["nearest"][0]["step"] == row["slots"][0]["gold"] for row in result["readout"])
 
 
@@ -82,10 +73,7 @@ def test_planted_failures_get_their_verdicts(backbone, plant, bottleneck, expect
     ],
 )
 def test_the_verdict_follows_from_the_interval(nll, interval, size, expected):
-    interventions = {
-        "none": {"nll": nll},
-        "swap": {"nll_change": sum(interval) / 2, "nll_change_interval": interval},
-    }
+    interventions = {"none": {"nll": nll}, "swap": {"nll_change": sum(interval) / 2, "nll_change_interval": interval}}
     assert verdict(interventions, {}, size, ModelSettings("x"))["verdict"] == expected
 
 
@@ -94,9 +82,7 @@ def test_under_masked_interventions_replace_keys_and_values_and_recompute_nothin
     batch = problems(5)
     reading = Reading(make_model(backbone), batch[:4], batch[4], aligned=True)
     memories = dict(intervened(reading, mean_slots([reading]), 0))
-    found = {
-        name: torch.stack(memory.layers, 2) for name, memory in memories.items()
-    }  # [B, K, layers, 2, G, D]
+    found = {name: torch.stack(memory.layers, 2) for name, memory in memories.items()}  # [B, K, layers, 2, G, D]
     own = found["none"]
     assert torch.equal(found["swap"][:-1], own[1:]) and not found["zero"].any()
     assert torch.equal(found["replace_2"], torch.stack([own[:, 0], found["swap"][:, 1], own[:, 2]], 1))
@@ -116,9 +102,7 @@ def test_every_intervention_reaches_the_decoder(backbone, bottleneck):
 
 def test_the_batch_size_changes_no_finding(backbone):
     first, second = (findings(make_model(backbone), 9, size)["interventions"] for size in (9, 4))
-    assert {k: v["nll"] for k, v in first.items()} == pytest.approx(
-        {k: v["nll"] for k, v in second.items()}, abs=1e-4
-    )
+    assert {k: v["nll"] for k, v in first.items()} == pytest.approx({k: v["nll"] for k, v in second.items()}, abs=1e-4)
 
 
 def test_models_without_heads_or_with_one_row_are_audited_and_those_without_slots_refused(backbone):

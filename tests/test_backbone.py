@@ -28,11 +28,7 @@ HYBRID = {"layer_types": ["conv", "full_attention", "conv"]}
     [
         ("lfm2", HYBRID, "hybrid state"),
         ("mistral", {"sliding_window": 8}, "sliding windows"),
-        (
-            "qwen3",
-            {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1},
-            "sliding windows",
-        ),
+        ("qwen3", {"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1}, "sliding windows"),
         ("gemma2", {"layer_types": ["full_attention"] * 3}, "soft caps"),
         ("granite", {"logits_scaling": 4.0}, "scales or caps its logits"),
         ("bloom", {}, "not supported"),
@@ -87,10 +83,7 @@ def test_dropout_is_off_and_the_model_stays_an_ordinary_one(backbones):
 
 
 def test_end_of_text_in_the_data_stays_text(backbone):
-    tokens, problem = (
-        make_module(backbone).model.backbone.tokens,
-        Problem("a <|endoftext|>", "b <|endoftext|> c"),
-    )
+    tokens, problem = (make_module(backbone).model.backbone.tokens, Problem("a <|endoftext|>", "b <|endoftext|> c"))
     assert tokens.end not in tokens.questions([problem])[0]
     assert tokens.solutions([problem])[0].count(tokens.end) == 1
     assert tokens.text(tokens.solutions([problem])) == [problem.solution]

@@ -12,9 +12,7 @@ from tests.helpers import BOTTLENECKS, FAMILIES, make_model, problems
 
 
 def logits(reading, memory):
-    return reading.runner.output.logits(
-        reading.model.decode(reading.runner, memory, reading.solutions).states.last
-    )
+    return reading.runner.output.logits(reading.model.decode(reading.runner, memory, reading.solutions).states.last)
 
 
 @torch.no_grad()
@@ -25,9 +23,7 @@ def test_only_open_lets_the_question_past_fixed_slots(backbones, family, bottlen
     own = Reading(model, batch)
     other = Reading(model, [replace(p, question="Why? " * (1 + 20 * row)) for row, p in enumerate(batch)])
     assert (own.thought.question.position != other.thought.question.position).all()
-    fixed = (
-        other.with_vectors(own.thought.z) if bottleneck == "strict" else other.with_slots(own.thought.slots)
-    )
+    fixed = other.with_vectors(own.thought.z) if bottleneck == "strict" else other.with_slots(own.thought.slots)
     movement = (logits(other, fixed) - logits(own, own.memory)).abs().max()
     assert movement > 0.01 if bottleneck == "open" else movement == 0
     assert (logits(other, other.memory) - logits(own, own.memory)).abs().max() > 0.01  # through the slots
@@ -49,9 +45,7 @@ def test_generation_sees_the_teacher_forced_logits(backbones, family, bottleneck
     output = reading.runner.output
     reading.tokens.end = -1
     with monkeypatch.context() as patch:
-        patch.setattr(
-            output, "logits", lambda states, real=output.logits: seen.append(real(states)) or seen[-1]
-        )
+        patch.setattr(output, "logits", lambda states, real=output.logits: seen.append(real(states)) or seen[-1])
         ids = reading.generate(reading.memory)
     forced = output.logits(reading.model.decode(reading.runner, reading.memory, ids).states.last)
     torch.testing.assert_close(torch.stack(seen, 1).flatten(0, 1), forced, atol=1e-4, rtol=1e-4)
@@ -65,9 +59,7 @@ def test_finished_rows_leave_the_batch_without_changing_the_others(backbone, bot
     reading.tokens.end = -1
     whole, limits = generate(reading.runner, reading.tokens, reading.memory, 9), [2, 9, 1, 5, 2, 7]
     step = reading.runner.step
-    monkeypatch.setattr(
-        reading.runner, "step", lambda inputs, cache: sizes.append(len(inputs)) or step(inputs, cache)
-    )
+    monkeypatch.setattr(reading.runner, "step", lambda inputs, cache: sizes.append(len(inputs)) or step(inputs, cache))
     cut = generate(reading.runner, reading.tokens, reading.memory, limits)
     assert cut == [row[:limit] for row, limit in zip(whole, limits, strict=True)]
     assert sizes == [6, 5, 3, 3, 3, 2, 2, 1, 1]
@@ -89,9 +81,7 @@ def test_swapped_texts_come_from_the_next_problems_slots(backbone, bottleneck):
     batch = problems(4)
     reading = Reading(make_model(backbone, bottleneck=bottleneck), batch[:3], batch[3])
     donors = Reading(reading.model, batch[1:]).thought.slots
-    expected = [
-        reading.tokens.text(reading.generate(m)) for m in (reading.memory, reading.with_slots(donors))
-    ]
+    expected = [reading.tokens.text(reading.generate(m)) for m in (reading.memory, reading.with_slots(donors))]
     assert list(reading.own_and_swapped_texts()) == expected
     assert expected[0] != expected[1]
 
@@ -99,8 +89,6 @@ def test_swapped_texts_come_from_the_next_problems_slots(backbone, bottleneck):
 @torch.no_grad()
 @pytest.mark.parametrize("family", FAMILIES)
 def test_aligning_positions_changes_no_result(backbones, family):
-    plain, aligned = (
-        Reading(make_model(backbones[family]), problems(4), aligned=flag) for flag in (False, True)
-    )
+    plain, aligned = (Reading(make_model(backbones[family]), problems(4), aligned=flag) for flag in (False, True))
     torch.testing.assert_close(aligned.nll(), plain.nll(), atol=1e-3, rtol=1e-4)
     assert (len(aligned.memory.position.unique()) == 1) == (family != "gpt2")

@@ -25,9 +25,7 @@ def printed_config(capsys, *flags):
 
 
 def test_help_lists_the_commands_without_importing_torch():
-    code = (
-        "import sys; from blt_reasoner.cli import main; main(['--help']); assert 'torch' not in sys.modules"
-    )
+    code = "import sys; from blt_reasoner.cli import main; main(['--help']); assert 'torch' not in sys.modules"
     output = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
     assert all(command in output for command in COMMANDS)
 
@@ -42,27 +40,20 @@ def test_each_command_has_help(command, capsys):
 @pytest.mark.parametrize("name", sorted(path.stem for path in (ROOT / "configs").glob("*.yaml")))
 def test_every_shipped_config_trains_however_short_the_epoch(name, backbone, capsys):
     source = write_rows("rows.jsonl", rows(6))
-    main(["fit", "--config", name, *fit_flags(backbone, source, "--trainer.max_steps=2")[1:]])
-    assert last_checkpoint("runs")["global_step"] == 2
-    assert re.search(
-        r"own slots: +\d.*\n.*another problem's slots: +\d.*tensorboard --logdir runs",
-        capsys.readouterr().out,
-        re.S,
-    )
+    sizes = [flag for flag in fit_flags(backbone, source, "--trainer.max_steps=2")[1:] if "slots" not in flag]
+    main(["fit", "--config", name, *sizes])
+    saved = last_checkpoint("runs")
+    assert saved["global_step"] == 2
+    slots = "own slots: +\\d.*another problem's slots" if saved["hyper_parameters"]["num_slots"] else "Accuracy"
+    assert re.search(rf"{slots}: +\d.*tensorboard --logdir runs", capsys.readouterr().out, re.S)
 
 
 def test_the_cpu_overlay_changes_only_the_backbone_and_sizes(capsys):
-    plain, small = (
-        printed_config(capsys, "--config=gsm8k"),
-        printed_config(capsys, "-c", "gsm8k", "-c", "cpu"),
-    )
+    plain, small = (printed_config(capsys, "--config=gsm8k"), printed_config(capsys, "-c", "gsm8k", "-c", "cpu"))
     changed = {
-        key
-        for part in ("model", "data", "trainer")
-        for key, value in plain[part].items()
-        if small[part][key] != value
+        key for part in ("model", "data", "trainer") for key, value in plain[part].items() if small[part][key] != value
     }
-    assert changed == {"backbone", "max_new_tokens", "val_size"}
+    assert changed == {"backbone", "max_new_tokens"}
     assert (plain["model"]["num_slots"], plain["model"]["bottleneck"]) == (16, "masked")
 
 
@@ -89,48 +80,28 @@ def test_test_needs_only_a_checkpoint_and_agrees_with_predict(checkpoint, capsys
 
 def test_flags_beside_a_checkpoint_are_applied(checkpoint, tokenizer):
     Path("questions.txt").write_text("Box 1 holds 2 pens. How many?\nWhy?\n")
-    main(
-        [
-            "predict",
-            f"--ckpt_path={checkpoint}",
-            "--data.source=questions.txt",
-            "--model.max_new_tokens=1",
-            *QUIET,
-        ]
-    )
+    main(["predict", f"--ckpt_path={checkpoint}", "--data.source=questions.txt", "--model.max_new_tokens=1", *QUIET])
     assert [set(line) for line in lines()] == [{"question", "text", "answer"}] * 2
-    assert all(len(tokenizer(line["text"]).input_ids) == 1 for line in lines())
+    single_tokens = tokenizer.batch_decode([[token] for token in range(len(tokenizer))], skip_special_tokens=True)
+    assert all(line["text"] in single_tokens for line in lines())
 
 
 @pytest.mark.parametrize("command", ["fit", "test", "export"])
-@pytest.mark.parametrize(
-    "flag", ["num_slots=4", "bottleneck=open", "lora.rank=8", "lora.alpha=1", "loss.lambda_mah=0"]
-)
+@pytest.mark.parametrize("flag", ["num_slots=4", "bottleneck=open", "lora.rank=8", "lora.alpha=1", "loss.lambda_mah=0"])
 def test_a_flag_that_contradicts_the_weights_is_refused(checkpoint, command, flag):
-    with pytest.raises(
-        SystemExit, match=f"model.{flag.replace('=', ' is ')}, but the checkpoint was trained with"
-    ):
+    with pytest.raises(SystemExit, match=f"model.{flag.replace('=', ' is ')}, but the checkpoint was trained with"):
         main([command, f"--ckpt_path={checkpoint}", f"--model.{flag}", "--trainer.default_root_dir=here"])
 
 
 def test_a_resumed_run_does_not_ignore_a_new_learning_rate(checkpoint):
     with pytest.raises(SystemExit, match=r"learning_rate is 0\.5"):
-        main(
-            [
-                "fit",
-                f"--ckpt_path={checkpoint}",
-                "--model.learning_rate=0.5",
-                "--trainer.default_root_dir=here",
-            ]
-        )
+        main(["fit", f"--ckpt_path={checkpoint}", "--model.learning_rate=0.5", "--trainer.default_root_dir=here"])
 
 
 def test_a_backbone_may_move_but_not_change(checkpoint, save_backbone):
-    main(
-        ["predict", f"--ckpt_path={checkpoint}", f"--model.backbone={save_backbone('llama', torch.bfloat16)}"]
-    )
+    main(["predict", f"--ckpt_path={checkpoint}", f"--model.backbone={save_backbone('llama', torch.bfloat16)}"])
     assert len(lines()) == 7
-    with pytest.raises(SystemExit, match="trained on the backbone .* are not the same"):
+    with pytest.raises(SystemExit, match=r"trained on the backbone .* are not the same"):
         main(["predict", f"--ckpt_path={checkpoint}", f"--model.backbone={save_backbone('llama', seed=1)}"])
 
 
@@ -154,10 +125,7 @@ def test_mistakes_get_a_message(checkpoint):
         (["test", "--ckpt_path=gone.ckpt"], "no checkpoint at gone.ckpt"),
         (["test", "--ckpt_path=cut.ckpt"], "cut.ckpt .* truncated"),
         (["test", "--ckpt_path=foreign.ckpt"], "not written by BLT-Reasoner"),
-        (
-            ["predict", f"--ckpt_path={checkpoint}", f"--data.source={source}", f"--output={source}"],
-            "Name a new file",
-        ),
+        (["predict", f"--ckpt_path={checkpoint}", f"--data.source={source}", f"--output={source}"], "Name a new file"),
     ]:
         with pytest.raises(SystemExit, match=message):
             main(words)

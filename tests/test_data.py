@@ -13,9 +13,7 @@ from blt_reasoner.datamodules.steps import make_problem
 from blt_reasoner.errors import ReasonerError
 from tests.helpers import make_module, make_trainer, rows, write_rows
 
-steps = st.lists(
-    st.lists(st.text("ab1=é", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join), max_size=9
-)
+steps = st.lists(st.lists(st.text("ab1=é", min_size=1, max_size=3), min_size=1, max_size=6).map(" ".join), max_size=9)
 
 
 def questions(loader):
@@ -58,12 +56,8 @@ def test_ranks_share_each_global_batch_and_see_each_row_once(size, batch_size, r
 
 @given(st.integers(2, 40), st.integers(1, 5), st.integers(1, 4))
 def test_donors_are_one_derangement_whatever_the_batches(size, batch_size, ranks):
-    shares = [
-        s for rank in range(ranks) for s in Shares(Order(size, batch_size * ranks), rank, ranks, int, True)
-    ]
-    donors = {
-        row: donor for s in shares for row, donor in zip(s.rows, [*s.rows[1:], s.follower], strict=True)
-    }
+    shares = [s for rank in range(ranks) for s in Shares(Order(size, batch_size * ranks), rank, ranks, int, True)]
+    donors = {row: donor for s in shares for row, donor in zip(s.rows, [*s.rows[1:], s.follower], strict=True)}
     assert donors == {row: (row + 1) % size for row in range(size)}
 
 
@@ -79,12 +73,8 @@ def test_validation_comes_from_train_and_never_changes():
 
 def test_validation_questions_are_left_out_of_training_and_counted(caplog):
     write_rows("train.jsonl", rows(10))
-    write_rows(
-        "valid.jsonl", [row | {"question": row["question"].upper().replace(" ", "  ")} for row in rows(3)]
-    )
-    assert sorted(questions(GSM8KDataModule(".").train_dataloader())) == sorted(
-        r["question"] for r in rows(10)[3:]
-    )
+    write_rows("valid.jsonl", [row | {"question": row["question"].upper().replace(" ", "  ")} for row in rows(3)])
+    assert sorted(questions(GSM8KDataModule(".").train_dataloader())) == sorted(r["question"] for r in rows(10)[3:])
     assert "3 of its rows" in caplog.text
 
 
@@ -99,9 +89,7 @@ def test_the_file_that_was_trained_on_is_scored_on_its_held_out_rows():
 
     copy = restored(write_rows("copy.jsonl", rows(30)), val_size=5)
     assert (
-        questions(copy.test_dataloader())
-        == questions(copy.scoring_dataloader())
-        == questions(trained.val_dataloader())
+        questions(copy.test_dataloader()) == questions(copy.scoring_dataloader()) == questions(trained.val_dataloader())
     )
     assert len(questions(restored(write_rows("other.jsonl", rows(9))).scoring_dataloader())) == 9
     with pytest.raises(ReasonerError, match="only 5 rows"):
@@ -119,9 +107,7 @@ def test_the_file_that_was_trained_on_is_scored_on_its_held_out_rows():
 def test_an_unusable_row_is_named_before_the_first_step(backbone, row, message):
     trainer = make_trainer(max_steps=9)
     with pytest.raises(ReasonerError, match=message):
-        trainer.fit(
-            make_module(backbone), GSM8KDataModule(write_rows("a.jsonl", [*rows(8), row]), batch_size=1)
-        )
+        trainer.fit(make_module(backbone), GSM8KDataModule(write_rows("a.jsonl", [*rows(8), row]), batch_size=1))
     assert trainer.global_step == 0
 
 

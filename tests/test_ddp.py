@@ -30,9 +30,7 @@ def test_two_ranks_of_four_end_at_the_weights_of_one_process_of_eight(backbone, 
     processes.run([*flags, "--trainer.default_root_dir=two"], ranks=2)
     torch.testing.assert_close(trained("two"), trained("one"), atol=1e-5, rtol=0)
     start = trained("start")
-    assert all(
-        (value - start[name]).abs().max() > 1e-4 for name, value in trained("one").items() if "lora_B" in name
-    )
+    assert all((value - start[name]).abs().max() > 1e-4 for name, value in trained("one").items() if "lora_B" in name)
 
 
 def test_validation_is_the_same_on_any_ranks_and_batches(checkpoint):
@@ -40,11 +38,7 @@ def test_validation_is_the_same_on_any_ranks_and_batches(checkpoint):
     results = []
     for ranks, size in (1, 16), (1, 5), (2, 4), (3, 3):
         folder = f"ranks{ranks}-size{size}"
-        flags = [
-            f"--ckpt_path={checkpoint}",
-            f"--data.batch_size={size}",
-            f"--trainer.default_root_dir={folder}",
-        ]
+        flags = [f"--ckpt_path={checkpoint}", f"--data.batch_size={size}", f"--trainer.default_root_dir={folder}"]
         processes.run(["validate", *flags, *QUIET], ranks)
         results.append(scalars(folder))
     assert results[0]["val/problems"] == 19 and len(results[0]) > 25 and results[0]["val/accuracy"] > 0
@@ -59,10 +53,7 @@ def test_predict_and_test_see_each_row_once_when_a_rank_has_none(checkpoint):
     assert Path("three.jsonl").read_text() == Path("one.jsonl").read_text()
     right = sum(json.loads(line)["correct"] for line in Path("one.jsonl").read_text().splitlines())
     assert f"({right}/7;" in processes.run(["test", *flags], ranks=3)[0]
-    assert (
-        "/1;"
-        in processes.run(["test", *flags, f"--data.source={write_rows('a.jsonl', rows(1))}"], ranks=2)[0]
-    )
+    assert "/1;" in processes.run(["test", *flags, f"--data.source={write_rows('a.jsonl', rows(1))}"], ranks=2)[0]
 
 
 @pytest.mark.parametrize(("backward", "term"), [(False, "loss_lm"), (True, "grad_norm")])
@@ -76,8 +67,7 @@ def test_a_non_finite_step_stops_all_ranks_and_reaches_no_checkpoint(backbone, d
 
 
 @pytest.mark.parametrize(
-    "launcher",
-    [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]],
+    "launcher", [[], ["-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1", "--nproc-per-node=2"]]
 )
 def test_lightnings_launcher_and_torchrun(backbone, data_folder, launcher):
     flags = fit_flags(backbone, data_folder, "--config=ddp", "--trainer.devices=2", "--trainer.max_steps=2")

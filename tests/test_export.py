@@ -33,18 +33,8 @@ def folder(checkpoint, tmp_path_factory):
 def test_predictions_agree_at_any_batch_size_and_from_the_export_in_a_new_process(checkpoint, folder):
     source, texts = write_rows("rows.jsonl", rows(16)), []
     for size in 1, 7:
-        main(
-            [
-                "predict",
-                f"--ckpt_path={checkpoint}",
-                f"--data.source={source}",
-                f"--data.batch_size={size}",
-                *QUIET,
-            ]
-        )
-        texts.append(
-            [json.loads(line)["text"] for line in Path("predictions.jsonl").read_text().splitlines()]
-        )
+        main(["predict", f"--ckpt_path={checkpoint}", f"--data.source={source}", f"--data.batch_size={size}", *QUIET])
+        texts.append([json.loads(line)["text"] for line in Path("predictions.jsonl").read_text().splitlines()])
     assert texts[0] == texts[1] and len(set(texts[0])) > 1
     example = re.search(
         r"```python\n(from blt_reasoner import Reasoner.*?)```", (ROOT / "README.md").read_text(), re.S
@@ -64,15 +54,11 @@ def test_an_export_keeps_texts_slots_and_forecasts(backbones, family, bottleneck
     loaded = Reasoner.from_pretrained("out").solve(QUESTIONS, batch_size=7, **wanted)
     for before, after in zip(Reasoner(model).solve(QUESTIONS, batch_size=1, **wanted), loaded, strict=True):
         assert before.text == after.text and after.slots.shape == (3, 32) and 3 < len(after.forecast) <= 9
-        torch.testing.assert_close(
-            (after.slots, after.forecast), (before.slots, before.forecast), atol=1e-3, rtol=1e-3
-        )
+        torch.testing.assert_close((after.slots, after.forecast), (before.slots, before.forecast), atol=1e-3, rtol=1e-3)
 
 
 def test_peft_itself_opens_the_adapter(checkpoint, folder, backbone):
-    peft = PeftModel.from_pretrained(
-        AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32), folder
-    )
+    peft = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(backbone, dtype=torch.float32), folder)
     ours, ids = (
         ReasonerLightningModule.load_from_checkpoint(checkpoint).cpu().model.backbone.peft,
         torch.tensor([[5, 6]]),
@@ -95,8 +81,7 @@ def test_a_damaged_or_newer_export_is_refused_and_none_is_overwritten(checkpoint
         Reasoner.from_pretrained("nowhere")
     copy = Path(shutil.copytree(folder, "copy"))
     save_file(
-        dict(list(load_file(folder / "adapter_model.safetensors").items())[1:]),
-        copy / "adapter_model.safetensors",
+        dict(list(load_file(folder / "adapter_model.safetensors").items())[1:]), copy / "adapter_model.safetensors"
     )
     with pytest.raises(ReasonerError, match="1 missing"):
         Reasoner.from_pretrained(copy)

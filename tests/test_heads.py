@@ -16,9 +16,7 @@ def test_mah_follows_its_formula():
     states, community = torch.randn(2, 6, 5), torch.randn(2, 4)
     u = states @ head.interp.weight.T + (community @ head.comm.weight.T)[:, None]
     q, k, v = ((u @ layer.weight.T).view(2, 6, 2, 4).transpose(1, 2) for layer in (head.q, head.k, head.v))
-    context = (
-        F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2) @ head.out.weight.T
-    )
+    context = F.scaled_dot_product_attention(q, k, v, is_causal=True).transpose(1, 2).flatten(2) @ head.out.weight.T
     output = head(states, community)
     torch.testing.assert_close(output.divergence, (u - context) @ head.div.weight.T)
     assert output.attention_weights is None
@@ -51,14 +49,10 @@ def test_statistics_are_those_of_the_base_model_in_float32(backbone):
     with model.backbone.peft.disable_adapter():
         base = model.backbone.peft.get_base_model().base_model
         questions = model.backbone.tokens.questions(rows)
-        states = [
-            base(input_ids=torch.tensor([x], device=model.device)).last_hidden_state[0] for x in questions
-        ]
+        states = [base(input_ids=torch.tensor([x], device=model.device)).last_hidden_state[0] for x in questions]
     samples = {
         model.projector.standardise: torch.cat(states),
-        model.standardise_chunks: torch.stack(
-            [oracle.encode(model, text) for row in rows for text in row.chunks]
-        ),
+        model.standardise_chunks: torch.stack([oracle.encode(model, text) for row in rows for text in row.chunks]),
         model.standardise_answers: torch.stack([oracle.encode(model, f"#### {row.answer}") for row in rows]),
     }
     for standardiser, sample in samples.items():

@@ -49,26 +49,17 @@ def test_a_run_stopped_by_sigterm_and_resumed_ends_with_the_same_bits(
     """An epoch is 6 batches in one process, and 3 in two."""
     flags = fit_flags(backbone, data_folder, "--model.mah.dropout=0.3", "--data.val_size=9", *options)
     processes.run([*flags, "--trainer.default_root_dir=whole"], ranks)
-    stopped = [
-        *flags,
-        "--trainer.default_root_dir=cut",
-        "--ckpt_path=auto",
-        *processes.callback("Terminate", **moment),
-    ]
+    stopped = [*flags, "--trainer.default_root_dir=cut", "--ckpt_path=auto", *processes.callback("Terminate", **moment)]
     processes.run(stopped, ranks, code=143)
     assert last_checkpoint("cut")["global_step"] == step
     processes.run(stopped, ranks)
     assert_same_end("cut", "whole")
-    whole, cut = (
-        {k: v for k, v in scalars(name).items() if k.startswith("val/")} for name in ("whole", "cut")
-    )
+    whole, cut = ({k: v for k, v in scalars(name).items() if k.startswith("val/")} for name in ("whole", "cut"))
     assert cut == whole
 
 
 def test_after_each_of_twenty_sigkills_the_checkpoint_loads_and_the_run_goes_on(backbone, data_folder):
-    flags = fit_flags(
-        backbone, data_folder, "--checkpoints.every_n_steps=1", "--data.val_size=2", "--ckpt_path=auto"
-    )
+    flags = fit_flags(backbone, data_folder, "--checkpoints.every_n_steps=1", "--data.val_size=2", "--ckpt_path=auto")
     flags += ["--trainer.max_steps=400", "--trainer.check_val_every_n_epoch=4"]
     last, generator, steps = Path("runs/version_0/last.ckpt"), random.Random(0), [0]
     for _ in range(20):

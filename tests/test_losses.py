@@ -46,11 +46,7 @@ def plain_infonce(z, y, tau, ids):
 
 
 def test_lm_loss_averages_real_tokens_and_ignores_whatever_is_in_padding():
-    logits, ids, real = (
-        normal(0, 2, 3, 5),
-        torch.tensor([[1, 2, 3], [4, 0, 0]]),
-        torch.tensor([[1, 1, 1], [1, 0, 0]]),
-    )
+    logits, ids, real = (normal(0, 2, 3, 5), torch.tensor([[1, 2, 3], [4, 0, 0]]), torch.tensor([[1, 1, 1], [1, 0, 0]]))
     logits[1, 1:] = torch.nan
     terms = [logits[b, t].logsumexp(0) - logits[b, t, ids[b, t]] for b, t in real.nonzero()]
     assert float(lm_loss_on_y(logits, ids, real)) == pytest.approx(float(sum(terms)) / 4)
@@ -76,9 +72,7 @@ def test_an_offset_shared_by_all_logits_costs_no_precision():
 @given(seeds, st.lists(st.integers(0, 3), min_size=1, max_size=6), st.sampled_from([0.07, 1.0]))
 def test_infonce_follows_its_formula(seed, ids, tau):
     z, y = units(seed, 2, len(ids), 4)
-    assert float(infonce_loss(z, y, tau)) == pytest.approx(
-        plain_infonce(z, y, tau, range(len(ids))), abs=1e-4
-    )
+    assert float(infonce_loss(z, y, tau)) == pytest.approx(plain_infonce(z, y, tau, range(len(ids))), abs=1e-4)
     with_twins = infonce_loss(z, y, tau, target_ids=torch.tensor(ids))
     assert float(with_twins) == pytest.approx(plain_infonce(z, y, tau, ids), abs=1e-4)
 
@@ -132,9 +126,7 @@ def test_a_slot_without_a_chunk_is_neither_query_nor_candidate():
 
 def test_without_any_chunk_the_term_is_zero_and_still_reaches_its_head():
     head = InfoNCEHead(4, 4)
-    loss = infonce_per_slot_loss(*normal(0, 2, 2, 3, 4), head, 0.07, target_ids=torch.full((2, 3), -1))[
-        "loss"
-    ]
+    loss = infonce_per_slot_loss(*normal(0, 2, 2, 3, 4), head, 0.07, target_ids=torch.full((2, 3), -1))["loss"]
     loss.backward()
     assert loss == 0
     assert all(weight.grad is not None for weight in head.parameters())
@@ -152,9 +144,7 @@ def test_kl_and_decorrelation_follow_their_formulas():
     assert kl_to_gaussian(torch.zeros(2, 3, 8)) == -4
     assert kl_to_gaussian(torch.tensor([[[3.0, 4.0], [0.0, 1.0]]])) == (11.5 - 0.5) / 2
     z = normal(0, 2, 3, 4)
-    squares = [
-        F.cosine_similarity(row[i], row[j], dim=0) ** 2 for row in z for i in range(3) for j in range(i)
-    ]
+    squares = [F.cosine_similarity(row[i], row[j], dim=0) ** 2 for row in z for i in range(3) for j in range(i)]
     assert float(slot_decorrelation_loss(z)) == pytest.approx(float(sum(squares)) / 6)
     assert slot_decorrelation_loss(z[:, :1]) == 0
 
@@ -195,8 +185,6 @@ def test_intervals():
     assert proportion(30, 100) == pytest.approx((0.3, centre - half, centre + half), abs=1e-4)
     values = normal(0, 400) + 1
     mean, half = float(values.mean()), 1.96 * float(values.std()) / 20
-    assert ratio(3 * values, torch.full((400,), 3)) == pytest.approx(
-        (mean, mean - half, mean + half), abs=0.01
-    )
+    assert ratio(3 * values, torch.full((400,), 3)) == pytest.approx((mean, mean - half, mean + half), abs=0.01)
     assert rank_correlation(values, values.exp()) == pytest.approx(1)
     assert rank_correlation(values, torch.ones(400)) == 0

@@ -22,9 +22,7 @@ ALL_TERMS = LossWeights(lambda_id=0.7, lambda_slot=1.3, lambda_kl=0.01, lambda_d
 
 def fast_loss(model, batch):
     terms = loss_terms(model, Batch(batch), TargetCache(model.backbone), seed=0)
-    return sum(
-        getattr(model.settings.weights, f"lambda_{name}") * value for name, value in terms.values.items()
-    )
+    return sum(getattr(model.settings.weights, f"lambda_{name}") * value for name, value in terms.values.items())
 
 
 def loss_and_gradients(function, model, batch, precision="32-true"):
@@ -32,10 +30,7 @@ def loss_and_gradients(function, model, batch, precision="32-true"):
         model.runner()  # puts the frozen weights in the precision's type, for the oracle too
         loss = function(model, batch)
     weights = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
-    return {
-        "loss": loss,
-        **dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True)),
-    }
+    return {"loss": loss, **dict(zip(weights, torch.autograd.grad(loss, list(weights.values())), strict=True))}
 
 
 def assert_matches(model, batch, plain=oracle.loss):
@@ -99,9 +94,7 @@ def test_bfloat16_errs_at_most_twice_as_much_as_plain_peft(backbones, family, bo
         model, batch = make_model(backbones[family], lora_b, bottleneck=bottleneck, seed=seed), problems(6)
         for name, runs in results.items():
             precision = "32-true" if name == "truth" else "bf16-mixed"
-            runs.append(
-                loss_and_gradients(fast_loss if name == "fast" else oracle.loss, model, batch, precision)
-            )
+            runs.append(loss_and_gradients(fast_loss if name == "fast" else oracle.loss, model, batch, precision))
             runs[-1]["tokens"] = token_losses(model, batch, precision, fast=name == "fast")
     for group in "tokens", "lora_A", "lora_B", "projector", "_head", "forecaster":
         truth, plain, fast = (
@@ -128,9 +121,7 @@ def test_an_update_far_below_bfloat16s_step_survives_the_fold(save_backbone):
         layer = model.runner().blocks[0].mlp.up_proj
     frozen = layer.base_layer.weight
     update = (2 * layer.lora_B["default"].weight @ layer.lora_A["default"].weight).detach()
-    folded = folding.FoldedLinear(
-        layer, dtype=torch.bfloat16, scratch=torch.empty(0, device=DEVICE)
-    ).fold.weight
+    folded = folding.FoldedLinear(layer, dtype=torch.bfloat16, scratch=torch.empty(0, device=DEVICE)).fold.weight
 
     def share_kept(weight):
         return float(((weight.float() - frozen.float()) * update).sum() / update.square().sum())

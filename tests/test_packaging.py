@@ -34,7 +34,8 @@ def test_the_wheel_is_whole_and_trains_beside_a_users_own_callbacks_and_configs(
         "--config=demo",
         *fit_flags(backbone, "word_problems", "--trainer.max_steps=1", "--data.val_size=2")[1:],
     ]
-    code = f"import sys; sys.path.insert(1, 'site'); from blt_reasoner import cli; cli.main({flags}); print(cli.__file__)"
+    code = "import sys; sys.path.insert(1, 'site'); from blt_reasoner import cli"
+    code += f"; cli.main({flags}); print(cli.__file__)"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert done.returncode == 0 and "site/blt_reasoner" in done.stdout.splitlines()[-1], done.stderr
 
@@ -43,9 +44,7 @@ def test_the_wheel_is_whole_and_trains_beside_a_users_own_callbacks_and_configs(
     "folder", ["src/blt_reasoner", "src/blt_reasoner/audit", "callbacks", "datamodules", "lightning_modules"]
 )
 def test_imports_run_one_way(folder):
-    banned = {
-        f"blt_reasoner.{name}" for name in (*ROOT_PACKAGES, "cli", "audit") if not folder.endswith(name)
-    }
+    banned = {f"blt_reasoner.{name}" for name in (*ROOT_PACKAGES, "cli", "audit") if not folder.endswith(name)}
     banned |= {"lightning"} if folder.startswith("src") else set()
     for path in set((ROOT / folder).glob("*.py")) - {ROOT / folder / "__main__.py"}:
         imported = re.findall(r"^\s*(?:from|import) (blt_reasoner\.\w+|\w+)", path.read_text(), re.M)

@@ -13,10 +13,7 @@ from blt_reasoner.errors import ReasonerError
 from tests.helpers import write_rows
 
 RECORDS = [
-    {
-        "question": 'Ann, "the cook"; has\t3 | pies\u2028é?',
-        "answer": "So 1+2 = <<1+2=3>>3.\nThen 4.\n#### 1,000",
-    },
+    {"question": 'Ann, "the cook"; has\t3 | pies\u2028é?', "answer": "So 1+2 = <<1+2=3>>3.\nThen 4.\n#### 1,000"},
     {"question": "007", "answer": "NA\n#### 007"},
     {"question": "NA", "answer": "null\n#### 2024-01-02"},
 ]
@@ -41,13 +38,8 @@ def saved(name, content):
 def test_values_stay_text():
     found = read(saved("a.jsonl", JSONL))
     assert [(p.question, p.answer) for p in found[1:]] == [("007", "007"), ("NA", "2024-01-02")]
-    assert (found[0].question, found[0].solution) == (
-        RECORDS[0]["question"],
-        "So 1+2 = 3.\nThen 4.\n#### 1,000",
-    )
-    assert read(saved("b.jsonl", '{"question": 1.10, "answer": 12345678901234567890.50}'))[0].answer.endswith(
-        "890.50"
-    )
+    assert (found[0].question, found[0].solution) == (RECORDS[0]["question"], "So 1+2 = 3.\nThen 4.\n#### 1,000")
+    assert read(saved("b.jsonl", '{"question": 1.10, "answer": 12345678901234567890.50}'))[0].answer.endswith("890.50")
 
 
 FORMS = {
@@ -79,15 +71,10 @@ def test_every_form_gives_the_same_problems(name):
 
 
 def test_the_text_format_gives_the_same_problems_as_lists_and_notes():
-    expected = read(
-        write_rows("a.jsonl", [{"question": "Q?", "steps": ["<<1+1=2>>", "<<2*3=6>>"], "answer": "6"}])
-    )
+    expected = read(write_rows("a.jsonl", [{"question": "Q?", "steps": ["<<1+1=2>>", "<<2*3=6>>"], "answer": "6"}]))
     assert expected[0].chunks == ("<<1+1=2>>", "<<2*3=6>>")
     assert read(saved("a.txt", "\ufeff\r\nQ?||<<1+1=2>> <<2*3=6>> #### 6\r\n\r\n")) == expected
-    assert (
-        read(write_rows("b.jsonl", [{"question": "Q?", "cot": "<<1+1=2>> <<2*3=6>>", "answer": 6}]))
-        == expected
-    )
+    assert read(write_rows("b.jsonl", [{"question": "Q?", "cot": "<<1+1=2>> <<2*3=6>>", "answer": 6}])) == expected
 
 
 @pytest.mark.parametrize(
@@ -109,12 +96,7 @@ def test_questions_alone(name, content):
     "record",
     [
         {"Body": "Ann has 3.", "Question": "How many?", "Equation": "( 3.0 )", "Answer": -3.5},
-        {
-            "Body": "Ann has 3.",
-            "Question": "How many?",
-            "question_concat": "Ann has 3. How many?",
-            "Answer": "-3.5",
-        },
+        {"Body": "Ann has 3.", "Question": "How many?", "question_concat": "Ann has 3. How many?", "Answer": "-3.5"},
         {"question": " Ann has 3. How many? ", "final_ans": "-3.5"},
         {"input": "Ann has 3. How many?", "code": "def solution(): ...", "target": -3.5},
         {"question": "Ann has 3. How many?", "answer": "-3.5", "target": 16, "edges": [[0, 2]]},

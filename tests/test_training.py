@@ -143,17 +143,11 @@ def test_callbacks_change_nothing_that_is_learned(backbone, fit):
         (planted.deaf_decoder, IGNORED, [CONSTANT, COPIES, SHRUNK]),
     ],
 )
-def test_a_planted_collapse_trips_its_own_rule_at_the_second_validation(
-    backbone, fit, caplog, plant, rule, silent
-):
+def test_a_planted_collapse_trips_its_own_rule_at_the_second_validation(backbone, fit, caplog, plant, rule, silent):
     module = make_module(backbone, bottleneck="strict", learning_rate=0)
     plant(module.model)
     fit(module, max_steps=2, val_check_interval=1)
-    assert (
-        f"step 2: {rule.meaning}" in caplog.text
-        and rule.advice in caplog.text
-        and "step 1:" not in caplog.text
-    )
+    assert f"step 2: {rule.meaning}" in caplog.text and rule.advice in caplog.text and "step 1:" not in caplog.text
     assert not [other for other in silent if other.meaning in caplog.text]
     assert "val/collapse/text_summary" in events(".").Tags()["tensors"]
 
@@ -161,13 +155,7 @@ def test_a_planted_collapse_trips_its_own_rule_at_the_second_validation(
 def test_the_monitor_waits_for_the_warm_up_and_a_users_own_replaces_it(backbone, fit, caplog):
     module, monitor = make_module(backbone, warmup_steps=1), CollapseMonitor(patience=1)
     planted.constant_z(module.model)
-    fit(
-        module,
-        data=GSM8KDataModule(write_rows("a.jsonl", rows(6))),
-        max_steps=10,
-        callbacks=[monitor],
-        logger=False,
-    )
+    fit(module, data=GSM8KDataModule(write_rows("a.jsonl", rows(6))), max_steps=10, callbacks=[monitor], logger=False)
     assert "step 1:" not in caplog.text and caplog.text.count(f"step 2: {CONSTANT.meaning}") == 1
 
 
@@ -177,14 +165,7 @@ def test_rules_that_do_not_apply_are_skipped():
     assert COPIES not in collapses(dead, replace(settings, num_slots=1))
     assert IGNORED not in collapses(dead, replace(settings, bottleneck="open"))
     assert collapses(dead, replace(settings, pause=True, bottleneck="open")) == []
-    healthy = {
-        "spread": 0.02,
-        "slot_spread": 0.02,
-        "z_rms": 0.06,
-        "swap_gap": 0.03,
-        "nll": 1,
-        "stable_rank": 1,
-    }
+    healthy = {"spread": 0.02, "slot_spread": 0.02, "z_rms": 0.06, "swap_gap": 0.03, "nll": 1, "stable_rank": 1}
     assert collapses(healthy, settings) == []
 
 
@@ -208,26 +189,18 @@ def test_a_checkpoint_is_small_plain_and_whole(fit, tmp_path):
     assert len(saved["optimizer_states"][0]["state"]) == len(trainable)
     assert saved["blt_reasoner"]["format_version"] == 1
     assert saved["hyper_parameters"]["backbone"] == module.model.settings.backbone
-    loaded = ReasonerLightningModule.load_from_checkpoint(
-        next(tmp_path.rglob("last.ckpt")), weights_only=True
-    )
+    loaded = ReasonerLightningModule.load_from_checkpoint(next(tmp_path.rglob("last.ckpt")), weights_only=True)
     torch.testing.assert_close(loaded.state_dict(), module.state_dict(), atol=0, rtol=0, check_dtype=False)
 
 
 @pytest.mark.parametrize(
     ("damage", "message"),
     [
-        (
-            lambda saved: saved["state_dict"].pop("model.projector.standardise.std"),
-            "1 missing .*standardise.std",
-        ),
+        (lambda saved: saved["state_dict"].pop("model.projector.standardise.std"), "1 missing .*standardise.std"),
         (lambda saved: saved["state_dict"].update(extra=torch.ones(1)), "1 unexpected .*extra"),
         (lambda saved: saved["blt_reasoner"].update(format_version=2), "format version 2.*Upgrade"),
         (lambda saved: saved.pop("blt_reasoner"), "not written by BLT-Reasoner"),
-        (
-            lambda saved: saved["hyper_parameters"].update(bottleneck="open"),
-            "bottleneck is open, but .* masked",
-        ),
+        (lambda saved: saved["hyper_parameters"].update(bottleneck="open"), "bottleneck is open, but .* masked"),
     ],
 )
 def test_a_checkpoint_that_does_not_fit_is_refused(fit, damage, message):

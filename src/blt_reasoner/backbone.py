@@ -43,13 +43,9 @@ class Backbone(nn.Module):
         try:
             self.peft: Any = get_peft_model(lm, config)
         except ValueError as error:
-            raise ReasonerError(
-                f"lora.targets {lora.targets} do not fit {name}: {first_line(error)}"
-            ) from error
+            raise ReasonerError(f"lora.targets {lora.targets} do not fit {name}: {first_line(error)}") from error
         if any(
-            p.requires_grad
-            for m in (lm.get_input_embeddings(), lm.get_output_embeddings())
-            for p in m.parameters()
+            p.requires_grad for m in (lm.get_input_embeddings(), lm.get_output_embeddings()) for p in m.parameters()
         ):
             raise ReasonerError(
                 f"lora.targets {lora.targets} include the embeddings or the output layer; these stay frozen."
@@ -95,8 +91,7 @@ def _load(name: str) -> tuple[Any, Any]:
         raise
     except (OSError, ValueError) as error:
         raise ReasonerError(
-            f"Cannot load the backbone {name} as a folder or a Hub id of a causal language model: "
-            f"{first_line(error)}"
+            f"Cannot load the backbone {name} as a folder or a Hub id of a causal language model: {first_line(error)}"
         ) from error
 
 

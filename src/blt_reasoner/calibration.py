@@ -25,9 +25,7 @@ FLOOR = 0.01  # of the median dimension's RMS
 @torch.no_grad()
 def calibrate(model: LatentModel, training: Sequence[Problem]) -> None:
     """Take the statistics from seeded training rows, in float32 and with the adapters off."""
-    chosen = [
-        training[index] for index in random.Random(0).sample(range(len(training)), min(ROWS, len(training)))
-    ]
+    chosen = [training[index] for index in random.Random(0).sample(range(len(training)), min(ROWS, len(training)))]
     groups = [chosen[first : first + ROWS_A_PASS] for first in range(0, len(chosen), ROWS_A_PASS)]
     tokens = model.backbone.tokens
     with full_precision(model.device):
@@ -42,15 +40,10 @@ def calibrate(model: LatentModel, training: Sequence[Problem]) -> None:
             _fit(model.projector.standardise, question_states())
         if model.slot_head is not None:
             chunks = ([chunk for problem in group for chunk in problem.chunks] for group in groups)
-            _fit(
-                model.standardise_chunks, (encode_texts(runner, tokens.tokenizer, texts) for texts in chunks)
-            )
+            _fit(model.standardise_chunks, (encode_texts(runner, tokens.tokenizer, texts) for texts in chunks))
         if model.answer_head is not None:
             answers = ([problem.final_line for problem in group] for group in groups)
-            _fit(
-                model.standardise_answers,
-                (encode_texts(runner, tokens.tokenizer, texts) for texts in answers),
-            )
+            _fit(model.standardise_answers, (encode_texts(runner, tokens.tokenizer, texts) for texts in answers))
     for standardiser in model.modules():
         if isinstance(standardiser, Standardiser):  # other hardware may round otherwise
             for buffer in standardiser.buffers():

@@ -32,4 +32,5 @@ class Evaluation:
         first = sum(map(len, shares[: ranks.rank()]))
         own, missing = slice(first, first + len(z)), z.size(1) - chunks.ids.size(1)
         targets = model.standardise_chunks(F.pad(chunks.vectors[own], (0, 0, 0, missing)))
-        return *model.slot_head(z, targets), F.pad(chunks.ids[own], (0, missing), value=-1)
+        z_emb, y_emb = model.slot_head(z, targets)
+        return z_emb, y_emb, F.pad(chunks.ids[own], (0, missing), value=-1)

@@ -12,10 +12,7 @@ from blt_reasoner.retrieval import similarity
 
 def cosines_figure(z: Tensor) -> Figure:
     """Mean cosines between slots [B, K, d]. One red block means that they are copies."""
-    panels = {
-        "As they are": slot_cosines(z).mean(0),
-        "Each slot's mean removed": slot_cosines(centred(z)).mean(0),
-    }
+    panels = {"As they are": slot_cosines(z).mean(0), "Each slot's mean removed": slot_cosines(centred(z)).mean(0)}
     return _heatmaps("Cosine between a problem's slots", panels, "slot")
 
 

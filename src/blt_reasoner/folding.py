@@ -24,8 +24,7 @@ class FoldedLinear:
     def __init__(self, *layers: Any, dtype: torch.dtype, scratch: Tensor) -> None:
         downs = [layer.lora_A[layer.active_adapters[0]].weight for layer in layers]
         ups = [
-            layer.lora_B[layer.active_adapters[0]].weight * layer.scaling[layer.active_adapters[0]]
-            for layer in layers
+            layer.lora_B[layer.active_adapters[0]].weight * layer.scaling[layer.active_adapters[0]] for layer in layers
         ]
         a, b = torch.cat(downs), torch.block_diag(*ups)
         with torch.no_grad():

@@ -16,9 +16,7 @@ def generate(runner: Runner, tokens: Tokens, memory: Memory, max_new_tokens: int
 
     A finished row leaves the batch.
     """
-    limits = torch.minimum(
-        torch.tensor(max_new_tokens, device=runner.device), tokens.max_positions - memory.position
-    )
+    limits = torch.minimum(torch.tensor(max_new_tokens, device=runner.device), tokens.max_positions - memory.position)
     steps = int(limits.max())
     attention = StepAttention(memory, steps)
     rows = torch.arange(len(limits), device=runner.device)

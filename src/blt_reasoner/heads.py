@@ -110,9 +110,7 @@ class MetapragmaticAttentionHead(nn.Module):
         u = self.interp(hidden_states)  # [B, T, d_sub]
         if self.comm is not None and community_vec is not None:
             u = u + self.comm(community_vec)[:, None]
-        q, k, v = (
-            w(u).unflatten(-1, (self.cfg.num_heads, -1)).transpose(1, 2) for w in (self.q, self.k, self.v)
-        )
+        q, k, v = (w(u).unflatten(-1, (self.cfg.num_heads, -1)).transpose(1, 2) for w in (self.q, self.k, self.v))
         if causal_mask is None:
             causal_mask = torch.full((u.size(1), u.size(1)), -torch.inf, device=u.device).triu(1)
         weights = (q @ k.mT * q.size(-1) ** -0.5 + causal_mask).softmax(-1, dtype=torch.float32)

@@ -52,9 +52,7 @@ class LlamaBlock:
             turning = torch.cat([_norm(*part) for part in parts], 1)
         query, key = _Turn.apply(turning, cos.transpose(0, 1), sin.transpose(0, 1)).split(self.heads, 1)
         x = x + self.merge(blt_attention(self.index, query, key, value, self.scale).flatten(1))
-        return (x + _Gated.apply(_norm(x, self.norms[1], self.widen), self.narrow.link, self.narrow.fold))[
-            None
-        ]
+        return (x + _Gated.apply(_norm(x, self.norms[1], self.widen), self.narrow.link, self.narrow.fold))[None]
 
 
 def _norm(x: Tensor, layer: Any, then: FoldedLinear | None = None) -> Tensor:

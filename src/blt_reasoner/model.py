@@ -54,9 +54,7 @@ class LatentModel(nn.Module):
         self.slot_head = InfoNCEHead(width, width) if weights.lambda_slot else None
         self.standardise_answers, self.standardise_chunks = Standardiser(width), Standardiser(width)
         with torch.random.fork_rng([]):  # MAH draws nothing from the reasoner's random stream
-            self.forecaster = (
-                Forecaster(settings.mah, width, settings.num_slots) if weights.lambda_mah else None
-            )
+            self.forecaster = Forecaster(settings.mah, width, settings.num_slots) if weights.lambda_mah else None
 
     @property
     def device(self) -> torch.device:
@@ -78,9 +76,7 @@ class LatentModel(nn.Module):
             return self.place(runner, self.pause.expand(len(questions), -1, -1), question)
         if self.projector is None:
             none = states.tapped.new_zeros(len(questions), 0, self.backbone.width)
-            empty = Memory(
-                [layer[:, :0] for layer in question.layers], question.visible[:, :0], question.position
-            )
+            empty = Memory([layer[:, :0] for layer in question.layers], question.visible[:, :0], question.position)
             return Thought(none.float(), question, empty, none)
         first = self.projector(states.last[packing.last])
         if self.settings.parallel_passes is not None:

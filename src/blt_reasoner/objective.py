@@ -44,13 +44,11 @@ def loss_terms(model: LatentModel, batch: Batch, cache: TargetCache, seed: int) 
         nll = reading.decoded.nll
         values["lm"] = ranks.mean(nll, torch.full_like(nll, not batch.filler, dtype=torch.bool))
     if model.answer_head is not None:
-        embeddings = model.answer_head(z.mean(1), model.standardise_answers(answers.vectors[:, 0]))
-        values["id"] = infonce_loss(*embeddings, weights.tau_infonce, target_ids=answers.ids[:, 0])
+        z_emb, y_emb = model.answer_head(z.mean(1), model.standardise_answers(answers.vectors[:, 0]))
+        values["id"] = infonce_loss(z_emb, y_emb, weights.tau_infonce, target_ids=answers.ids[:, 0])
     if model.slot_head is not None:
         targets = model.standardise_chunks(chunks.vectors)
-        accuracies = infonce_per_slot_loss(
-            z, targets, model.slot_head, weights.tau_infonce, target_ids=chunks.ids
-        )
+        accuracies = infonce_per_slot_loss(z, targets, model.slot_head, weights.tau_infonce, target_ids=chunks.ids)
         values["slot"] = accuracies.pop("loss")
     if weights.lambda_kl:
         values["kl"] = kl_to_gaussian(z)

@@ -43,9 +43,7 @@ class PackedAttention:
             self.layout = _Layout(self.packing, self.memory, query.size(1), key.size(1), value.dtype)
         queries, pairs_of = self.layout.queries(query.to(value.dtype)), self.layout.pairs(pairs)
         with full_precision(query.device):
-            outputs = [
-                _attend(*group, scale) for group in zip(queries, pairs_of, self.layout.masks, strict=True)
-            ]
+            outputs = [_attend(*group, scale) for group in zip(queries, pairs_of, self.layout.masks, strict=True)]
         return self.layout.queries.collect(outputs).view(query.shape)
 
     def release(self, position: Tensor) -> Memory:
@@ -67,9 +65,7 @@ def _attend(query: Tensor, pairs: Tensor, mask: Tensor, scale: float) -> Tensor:
 
 
 class _Layout:
-    def __init__(
-        self, packing: Packing, memory: Memory | None, heads: int, key_heads: int, dtype: torch.dtype
-    ) -> None:
+    def __init__(self, packing: Packing, memory: Memory | None, heads: int, key_heads: int, dtype: torch.dtype) -> None:
         device, longest = packing.row.device, max(packing.lengths)
         step = longest if is_launch_bound(device) else WIDTH_STEP
         groups = defaultdict(list)
@@ -100,9 +96,7 @@ class _Gather:
         self.shapes, self.sizes = [block.shape for block in blocks], [block.numel() for block in blocks]
         self.source = torch.cat([block.flatten() for block in blocks])
         places = torch.arange(len(self.source), device=self.source.device)
-        self.place = places.new_empty(count).scatter_reduce_(
-            0, self.source, places, "amin", include_self=False
-        )
+        self.place = places.new_empty(count).scatter_reduce_(0, self.source, places, "amin", include_self=False)
 
     def __call__(self, vectors: Tensor) -> list[Tensor]:
         blocks = _Spread.apply(vectors.flatten(0, -2), self).split(self.sizes)
@@ -133,6 +127,4 @@ class _Collect(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
-        return grad.new_zeros(len(ctx.gather.source), grad.size(1)).index_copy_(
-            0, ctx.gather.place, grad
-        ), None
+        return grad.new_zeros(len(ctx.gather.source), grad.size(1)).index_copy_(0, ctx.gather.place, grad), None

@@ -31,3 +31,7 @@ class Batch:
     @property
     def count(self) -> int:
         return 0 if self.filler else len(self.problems)
+
+    def to(self, *args: object, **kwargs: object) -> "Batch":
+        """Lightning moves a batch with this. Text stays where it is."""
+        return self

@@ -84,9 +84,7 @@ class Reading:
             texts = self.tokens.text(self.generate(self._thoughts.slots))  # y reads nothing else
             return texts[:-1], texts[1:]
         own = self.tokens.text(self.generate(self.memory))
-        return own, self.tokens.text(
-            self.generate(self.with_slots(self.donor.slots))
-        ) if self.has_donors else None
+        return own, self.tokens.text(self.generate(self.with_slots(self.donor.slots))) if self.has_donors else None
 
     def forecast_states(self, decoded: Decoded) -> Tensor:
         return forecast_states(self.thought.tapped, decoded.packing.pad(decoded.states.tapped))
@@ -99,6 +97,4 @@ class Reading:
         """What MAH should forecast on the gold solutions, and where; both [B, K + T]."""
         packing = self.decoded.packing
         chunk = packing.pad(pack(self.tokens.chunk_of_token(self.problems), self.model.device)[0])
-        return forecast_targets(
-            packing.pad(self.decoded.nll), packing.real, chunk, self.model.settings.num_slots
-        )
+        return forecast_targets(packing.pad(self.decoded.nll), packing.real, chunk, self.model.settings.num_slots)

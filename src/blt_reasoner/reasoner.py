@@ -76,16 +76,12 @@ class Reasoner:
             self._runner = self._runner or model.runner()
             for first in range(0, len(problems), batch_size):
                 reading = Reading(model, problems[first : first + batch_size], runner=self._runner)
-                ids = generate(
-                    self._runner, tokens, reading.memory, max_new_tokens or model.settings.max_new_tokens
-                )
+                ids = generate(self._runner, tokens, reading.memory, max_new_tokens or model.settings.max_new_tokens)
                 if return_forecast:
                     scores = reading.forecast(model.decode(self._runner, reading.memory, ids)).score.cpu()
                 for row, (problem, text) in enumerate(zip(reading.problems, tokens.text(ids), strict=True)):
                     slots = reading.thought.z[row].cpu() if return_slots else None
-                    forecast = (
-                        scores[row, : model.settings.num_slots + len(ids[row])] if return_forecast else None
-                    )
+                    forecast = scores[row, : model.settings.num_slots + len(ids[row])] if return_forecast else None
                     solutions.append(Solution(problem.question, text, final_answer(text), slots, forecast))
         return solutions
 
@@ -94,8 +90,6 @@ def _problems(questions: str | Iterable[str]) -> list[Problem]:
     problems = []
     for index, question in enumerate([questions] if isinstance(questions, str) else questions):
         if not isinstance(question, str) or not question.strip():
-            raise ReasonerError(
-                f"questions[{index}] is {question!r:.60}, but must be text that is not empty."
-            )
+            raise ReasonerError(f"questions[{index}] is {question!r:.60}, but must be text that is not empty.")
         problems.append(Problem(question.strip(), origin=f"questions[{index}]"))
     return problems

@@ -44,9 +44,7 @@ class Pairs:
 def pooled_retrieval(z_emb: Tensor, donor_emb: Tensor, y_emb: Tensor, ids: Tensor) -> dict[str, Tensor]:
     """Each accuracy beside its controls, in pools of 16 problems. Embeddings are [B, K, e], ids [B, K]."""
     pools = []
-    for own, donor, target, pool in zip(
-        *(x.split(POOL) for x in (z_emb, donor_emb, y_emb, ids)), strict=True
-    ):
+    for own, donor, target, pool in zip(*(x.split(POOL) for x in (z_emb, donor_emb, y_emb, ids)), strict=True):
         pairs = Pairs(pool)
         own, donor, target = map(pairs.select, (own, donor, target))
         hits = pairs.hits(own, target)
@@ -55,8 +53,10 @@ def pooled_retrieval(z_emb: Tensor, donor_emb: Tensor, y_emb: Tensor, ids: Tenso
         hits["acc_chance"] = 1 / pairs.anywhere.sum(1)
         hits["acc_same_slot_chance"] = 1 / pairs.same_slot.sum(1)
         hits["acc_within_problem_chance"] = 1 / pairs.same_problem.sum(1)
+        hits |= {f"acc_slot_{k + 1}": hits["acc_z2y"][pairs.slot == k] for k in range(ids.size(1))}
         pools.append(hits)
-    return {name: torch.cat([hits[name] for hits in pools]).mean() for name in pools[0]}
+    joined = {name: torch.cat([hits[name] for hits in pools]) for name in pools[0]}
+    return {name: values.mean() for name, values in joined.items() if len(values)}
 
 
 def _first(scores: Tensor, allowed: Tensor) -> Tensor:

@@ -35,23 +35,16 @@ class Runner:
     """The backbone as its weights stand now. Make a new one after each optimiser step."""
 
     def __init__(
-        self,
-        model: Any,
-        output: OutputLayer | None = None,
-        *,
-        adapters: bool = True,
-        checkpointing: bool = False,
+        self, model: Any, output: OutputLayer | None = None, *, adapters: bool = True, checkpointing: bool = False
     ) -> None:
-        self.lm = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.lm: Any = model.get_base_model() if isinstance(model, PeftModel) else model
         self.embedding = self.lm.get_input_embeddings()
         self.device: torch.device = self.embedding.weight.device
         self.output = output or OutputLayer(self.lm.get_output_embeddings(), self.embedding.weight.dtype)
         self.checkpointing = checkpointing
         dtype = compute_dtype(self.device, otherwise=self.embedding.weight.dtype)
         fold = partial(FoldedLinear, dtype=dtype, scratch=torch.empty(0, device=self.device))
-        self.blocks = next(
-            module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList)
-        )
+        self.blocks = next(module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList))
         self.forwards: Forwards = {}
         if adapters and all(map(has_stand_in, self.blocks)):
             self.forwards = {block: LlamaBlock(block, fold) for block in self.blocks}
@@ -80,19 +73,12 @@ class Runner:
     def run(self, inputs: Tensor, positions: Tensor, attention: Attention, recompute: bool = False) -> States:
         forwards, tapped = self.forwards, []
         if recompute:
-            options = {
-                "use_reentrant": False,
-                "context_fn": lambda: (nullcontext(), self._installed(self.forwards)),
-            }
-            forwards = forwards | {
-                block: partial(checkpoint, forwards.get(block, block.forward), **options)
-                for block in self.blocks
-            }
+            again = partial(
+                checkpoint, use_reentrant=False, context_fn=lambda: (nullcontext(), self._installed(self.forwards))
+            )
+            forwards = forwards | {block: partial(again, forwards.get(block, block.forward)) for block in self.blocks}
         tap = self.blocks[max(round(TAP_DEPTH * len(self.blocks)), 1) - 1]
-        with (
-            tap.register_forward_hook(lambda _, __, out: tapped.append(out[0].detach())),
-            self._installed(forwards),
-        ):
+        with tap.register_forward_hook(lambda _, __, out: tapped.append(out[0].detach())), self._installed(forwards):
             output = self.lm.base_model(
                 inputs_embeds=inputs[None].to(self.embedding.weight.dtype),
                 position_ids=positions[None],
@@ -101,16 +87,12 @@ class Runner:
             )
         return States(output.last_hidden_state.squeeze(0), tapped[0].view(inputs.shape))
 
-    def _packed(
-        self, inputs: Tensor, attention: PackedAttention, start: Tensor | None
-    ) -> tuple[States, Tensor]:
+    def _packed(self, inputs: Tensor, attention: PackedAttention, start: Tensor | None) -> tuple[States, Tensor]:
         packing = attention.packing
         if start is None:
             start = torch.zeros_like(packing.sizes) if attention.memory is None else attention.memory.position
         recompute = self.checkpointing and torch.is_grad_enabled()
-        return self.run(
-            inputs, start[packing.row] + packing.column, attention, recompute
-        ), start + packing.sizes
+        return self.run(inputs, start[packing.row] + packing.column, attention, recompute), start + packing.sizes
 
     @contextmanager
     def _installed(self, forwards: Forwards) -> Iterator[None]:

@@ -61,9 +61,7 @@ def check_state(expected: Mapping[str, Tensor], found: Mapping[str, Tensor], sou
     faults = {
         "missing": expected.keys() - found.keys(),
         "unexpected": found.keys() - expected.keys(),
-        "misshapen": {
-            key for key in expected.keys() & found.keys() if expected[key].shape != found[key].shape
-        },
+        "misshapen": {key for key in expected.keys() & found.keys() if expected[key].shape != found[key].shape},
     }
     for fault, keys in faults.items():
         if keys:

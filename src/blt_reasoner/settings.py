@@ -75,9 +75,7 @@ class ModelSettings:
 
     def architecture(self) -> dict[str, Any]:
         """The settings without which trained weights mean something else, by the names of their flags."""
-        fixed = {
-            name: getattr(self, name) for name in ("num_slots", "bottleneck", "pause", "parallel_passes")
-        }
+        fixed = {name: getattr(self, name) for name in ("num_slots", "bottleneck", "pause", "parallel_passes")}
         lora = asdict(self.lora) | {"alpha": self.lora.alpha or 2 * self.lora.rank}
         fixed |= {f"lora.{name}": value for name, value in lora.items()}
         for name in "lambda_id", "lambda_slot", "lambda_mah":  # each decides whether a head exists

@@ -38,9 +38,7 @@ class TargetCache:
         self.backbone, self.path = backbone, ""
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-            self.path = str(
-                folder / f"{backbone.fingerprint}-{name}-{ranks.rank()}of{ranks.world_size()}.sqlite"
-            )
+            self.path = str(folder / f"{backbone.fingerprint}-{name}-{ranks.rank()}of{ranks.world_size()}.sqlite")
         self.database = sqlite3.connect(self.path)
 
     def lookup(self, *tables: Sequence[Sequence[str]], device: torch.device) -> list[Targets]:
@@ -56,16 +54,12 @@ class TargetCache:
             ) from error
         nothing = np.zeros(self.backbone.width, np.float32)
         place = {key: index for index, key in enumerate([-1, *texts])}
-        vectors = ranks.total(
-            torch.from_numpy(np.stack([found.get(key, nothing) for key in place])).to(device)
-        )
+        vectors = ranks.total(torch.from_numpy(np.stack([found.get(key, nothing) for key in place])).to(device))
         results = []
         for table in tables:
             width = max(map(len, table))
             keys = [[text_id(text) for text in row] + [-1] * (width - len(row)) for row in table]
-            rows = torch.tensor(
-                [[place[key] for key in row] for row in keys], dtype=torch.long, device=device
-            )
+            rows = torch.tensor([[place[key] for key in row] for row in keys], dtype=torch.long, device=device)
             results.append(Targets(vectors[rows], torch.tensor(keys, dtype=torch.long, device=device)))
         return results
 
@@ -83,7 +77,5 @@ class TargetCache:
                 runner = self.backbone.runner(adapters=False)
                 vectors = encode_texts(runner, self.backbone.tokens.tokenizer, [texts[key] for key in new])
                 found |= dict(zip(new, vectors.cpu().numpy(), strict=True))
-                database.executemany(
-                    "INSERT INTO targets VALUES (?, ?)", [(k, found[k].tobytes()) for k in new]
-                )
+                database.executemany("INSERT INTO targets VALUES (?, ?)", [(k, found[k].tobytes()) for k in new])
         return found

@@ -11,9 +11,7 @@ Ids = list[list[int]]
 
 def encode(tokenizer: Any, texts: Sequence[str], *, special: bool = False, **options: Any) -> Any:
     """A literal `<|endoftext|>` in a text stays text."""
-    return tokenizer(
-        list(texts), add_special_tokens=special, split_special_tokens=True, verbose=False, **options
-    )
+    return tokenizer(list(texts), add_special_tokens=special, split_special_tokens=True, verbose=False, **options)
 
 
 class Tokens:
@@ -63,10 +61,7 @@ class Tokens:
             size = len((problem.question + problem.solution).encode())
             if self.surely_fits(size, num_slots):
                 continue
-            x, y = (
-                len(self.questions([problem])[0]),
-                len(self.solutions([problem])[0]) if with_solutions else 1,
-            )
+            x, y = (len(self.questions([problem])[0]), len(self.solutions([problem])[0]) if with_solutions else 1)
             if x + num_slots + y > self.max_positions:
                 raise ReasonerError(
                     f"{problem.origin}: too long for the backbone. The question's {x} tokens, {num_slots} slots "

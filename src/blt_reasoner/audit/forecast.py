@@ -28,27 +28,18 @@ class ForecastCheck:
         slots, gold = reading.model.settings.num_slots, reading.decoded
         columns = reading.forecast_states(gold), reading.forecast(gold).score, reading.forecast_targets()[0]
         own = reading.model.decode(reading.runner, reading.memory, ids)
-        forecast, entropy = (
-            reading.forecast(own),
-            own.packing.pad(reading.runner.output.entropy(own.states.last)),
-        )
+        forecast, entropy = (reading.forecast(own), own.packing.pad(reading.runner.output.entropy(own.states.last)))
         for row, problem in enumerate(reading.problems):
             if len(self.gold) < PROBED_PROBLEMS:
-                states, scores, wanted = (
-                    c[row, slots : slots + gold.packing.lengths[row]].cpu() for c in columns
-                )
+                states, scores, wanted = (c[row, slots : slots + gold.packing.lengths[row]].cpu() for c in columns)
                 self.gold.append((states, scores, wanted))
             written = slice(slots, slots + len(ids[row]))
             means = forecast.score[row, written].mean(), entropy[row, : len(ids[row])].mean()
             self.generated.append((float(means[0]), float(means[1]), not correct[row]))
             if len(self.examples) < EXAMPLES:
-                pieces = zip(
-                    _pieces(reading.tokens, ids[row]), forecast.divergence[row, written].tolist(), strict=True
-                )
+                pieces = zip(_pieces(reading.tokens, ids[row]), forecast.divergence[row, written].tolist(), strict=True)
                 tokens = [{"text": text, "divergence": size} for text, size in pieces]
-                self.examples.append(
-                    {"question": problem.question, "correct": correct[row], "tokens": tokens}
-                )
+                self.examples.append({"question": problem.question, "correct": correct[row], "tokens": tokens})
 
     def result(self) -> dict | None:
         """None without MAH. A figure is left out where there is too little to take it from."""

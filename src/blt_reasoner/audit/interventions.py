@@ -58,10 +58,7 @@ def intervened(reading: Reading, mean: Parts, start: int) -> Iterator[tuple[str,
     if reading.has_donors:
         yield "swap", reading.with_slots(reading.donor.slots)
         yield "swap_vectors", reading.with_vectors(reading.donor.z)
-    yield (
-        "mean",
-        memory([centre.to(part.dtype).expand_as(part) for centre, part in zip(mean, own, strict=True)]),
-    )
+    yield ("mean", memory([centre.to(part.dtype).expand_as(part) for centre, part in zip(mean, own, strict=True)]))
     yield "zero", memory([torch.zeros_like(part) for part in own])
     yield "noise", memory(_noise(own, start))
     if len(index) > 1:

@@ -11,18 +11,11 @@ FEWEST_PROBLEMS = 16  # below this, a bootstrap interval is too narrow
 SMALLEST_GAP = 0.01  # a token; a share of an NLL near 0 would let any trace count
 
 
-def verdict(
-    interventions: dict, geometry: dict[str, float], problems: int, settings: ModelSettings
-) -> dict[str, str]:
+def verdict(interventions: dict, geometry: dict[str, float], problems: int, settings: ModelSettings) -> dict[str, str]:
     if problems < FEWEST_PROBLEMS:
-        return {
-            "verdict": UNDECIDED,
-            "reason": f"A verdict needs {FEWEST_PROBLEMS} problems, and had {problems}.",
-        }
+        return {"verdict": UNDECIDED, "reason": f"A verdict needs {FEWEST_PROBLEMS} problems, and had {problems}."}
     if rules := collapses(geometry, settings):
-        findings = (
-            f"{rule.meaning.capitalize()} ({rule.figure} is {geometry[rule.figure]:.2g})." for rule in rules
-        )
+        findings = (f"{rule.meaning.capitalize()} ({rule.figure} is {geometry[rule.figure]:.2g})." for rule in rules)
         return {"verdict": COLLAPSED, "reason": " ".join([*findings, rules[0].advice])}
     swap, needed = interventions["swap"], max(IGNORED_BELOW * interventions["none"]["nll"], SMALLEST_GAP)
     low, high = swap["nll_change_interval"]

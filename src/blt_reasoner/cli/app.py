@@ -39,9 +39,7 @@ NEEDLESS_WARNINGS = (
 
 def run(words: list[str]) -> None:
     transformers.logging.disable_progress_bar()
-    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(
-        lambda r: "Tip:" not in r.getMessage()
-    )
+    logging.getLogger("lightning.pytorch.utilities.rank_zero").addFilter(lambda r: "Tip:" not in r.getMessage())
     for message in NEEDLESS_WARNINGS:
         warnings.filterwarnings("ignore", message)
     ReasonerCLI(
@@ -69,9 +67,7 @@ class SaveRunConfig(SaveConfigCallback):
             config = self.config.clone()
             config.update(None, "ckpt_path")
             path.parent.mkdir(parents=True, exist_ok=True)
-            path.with_suffix(".partial").write_text(
-                self.parser.dump(config, skip_none=False), encoding="utf-8"
-            )
+            path.with_suffix(".partial").write_text(self.parser.dump(config, skip_none=False), encoding="utf-8")
             path.with_suffix(".partial").replace(path)
 
 
@@ -95,24 +91,17 @@ class ReasonerCLI(LightningCLI):
         """A checkpoint's settings go underneath the user's, where Lightning would put them on top."""
         self.config = parser.parse_args(self.words)
         given = self.config[self.command]
-        self.checkpoint = find_checkpoint(
-            given.ckpt_path and str(given.ckpt_path), given.trainer.default_root_dir
-        )
+        self.checkpoint = find_checkpoint(given.ckpt_path and str(given.ckpt_path), given.trainer.default_root_dir)
         if self.checkpoint is not None:
             saved, earlier = read_checkpoint(self.checkpoint), self.checkpoint.with_name(CONFIG)
             self.trained_in = saved[KEY]["precision"]
             run_config = ["--config", str(earlier)] if self.command == "fit" and earlier.is_file() else []
-            settings = {
-                "model": saved["hyper_parameters"],
-                "data": saved.get("datamodule_hyper_parameters", {}),
-            }
+            settings = {"model": saved["hyper_parameters"], "data": saved.get("datamodule_hyper_parameters", {})}
             restored = [*run_config, "--config", json.dumps(settings)]
             self.config = parser.parse_args([self.command, *restored, *self.words[1:]])
             self.source_given = given.data.source == self.config[self.command].data.source
         elif self.command != "fit":
-            raise ReasonerError(
-                f"{self.command} needs --ckpt_path: a checkpoint, or a folder of runs for its newest."
-            )
+            raise ReasonerError(f"{self.command} needs --ckpt_path: a checkpoint, or a folder of runs for its newest.")
         self.config[self.command].ckpt_path = self.checkpoint and str(self.checkpoint)
 
     def _parse_ckpt_path(self) -> None:
@@ -136,9 +125,7 @@ class ReasonerCLI(LightningCLI):
         if saving and not any(isinstance(callback, Checkpoints) for callback in callbacks):
             callbacks.append(config.checkpoints)
         if trainer.logger in (None, True):
-            trainer.logger = self.command in ("fit", "validate", "test") and self._logger(
-                trainer.default_root_dir
-            )
+            trainer.logger = self.command in ("fit", "validate", "test") and self._logger(trainer.default_root_dir)
         return super().instantiate_trainer(callbacks=callbacks, **overrides)
 
     def _logger(self, root: str) -> TensorBoardLogger:
@@ -153,16 +140,14 @@ class ReasonerCLI(LightningCLI):
 
     def after_fit(self) -> None:
         self._print_accuracy("val")
-        if not self.trainer.is_global_zero or self.trainer.fast_dev_run:
+        if not self.trainer.is_global_zero or self.trainer.fast_dev_run:  # type: ignore[attr-defined]
             return
         for callback in self.trainer.checkpoint_callbacks:
             if isinstance(callback, Checkpoints):
                 print(f"Checkpoint: {os.path.relpath(callback.last_model_path)}")
         if isinstance(self.trainer.logger, TensorBoardLogger):
             beside = Path(sys.executable).with_name("tensorboard")  # the environment need not be active
-            program = (
-                os.path.relpath(beside) if beside.exists() and not shutil.which(beside.name) else beside.name
-            )
+            program = os.path.relpath(beside) if beside.exists() and not shutil.which(beside.name) else beside.name
             command = shlex.join([program, "--logdir", self.trainer.logger.save_dir])
             print(f"Curves:     {command}\n            then open http://localhost:6006/#custom_scalars")
 
@@ -173,14 +158,12 @@ class ReasonerCLI(LightningCLI):
         self._print_accuracy("test")
 
     def _print_accuracy(self, stage: str) -> None:
-        logged = {
-            tag.removeprefix(f"{stage}/"): float(value)
-            for tag, value in self.trainer.callback_metrics.items()
-        }
+        logged = {tag.removeprefix(f"{stage}/"): float(value) for tag, value in self.trainer.callback_metrics.items()}
         if "accuracy" in logged and self.trainer.is_global_zero:
             accuracy, total = logged["accuracy"], round(logged["problems"])
+            label = "Accuracy with its own slots:" if self.model.model.settings.num_slots else "Accuracy:"
             print(
-                f"\nAccuracy with its own slots:           {accuracy:.1%} ({round(accuracy * total)}/{total}; "
+                f"\n{label:38} {accuracy:.1%} ({round(accuracy * total)}/{total}; "
                 f"95% interval {logged['accuracy_low']:.1%} to {logged['accuracy_high']:.1%})"
             )
             if "accuracy_swapped" in logged:

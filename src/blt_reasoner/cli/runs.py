@@ -10,15 +10,11 @@ from blt_reasoner.errors import ReasonerError
 def with_shipped_configs(words: list[str]) -> list[str]:
     """Replace the name of a shipped config, after `--config`, by its path."""
     shipped = {path.stem: str(path) for path in Path(blt_reasoner.configs.__file__).parent.glob("*.yaml")}
-    words = [
-        part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])
-    ]
+    words = [part for word in words for part in (word.split("=", 1) if word.startswith("--config=") else [word])]
     for index, word in enumerate(words[1:], 1):
         if words[index - 1] in ("--config", "-c") and not Path(word).is_file():
             if word not in shipped:
-                raise ReasonerError(
-                    f"The config {word} is not a file, nor one of: {', '.join(sorted(shipped))}."
-                )
+                raise ReasonerError(f"The config {word} is not a file, nor one of: {', '.join(sorted(shipped))}.")
             words[index] = shipped[word]
     return words
 
@@ -32,7 +28,5 @@ def find_checkpoint(given: str | None, root: str) -> Path | None:
         return folder
     found = [path for depth in ("", "version_*/", "lightning_logs/*/") for path in folder.glob(depth + LAST)]
     if not found and given != "auto":
-        raise ReasonerError(
-            f"There is no {LAST} in {folder}. To resume if there is one and else start, use auto."
-        )
+        raise ReasonerError(f"There is no {LAST} in {folder}. To resume if there is one and else start, use auto.")
     return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)

@@ -1,0 +1,19 @@
+# Five operations modulo 7, one for each slot. Only the final answer is ever written.
+model:
+  backbone: distilbert/distilgpt2
+  num_slots: 5
+  bottleneck: masked
+  max_new_tokens: 40
+  learning_rate: 1.0e-3
+  lora:
+    rank: 32
+data:
+  source: chains
+  target: answer
+  batch_size: 32
+trainer:
+  devices: 1
+  default_root_dir: runs/chains
+  max_steps: 1000
+  val_check_interval: 100
+  check_val_every_n_epoch: null

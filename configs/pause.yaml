@@ -1,0 +1,4 @@
+# A control: as many extra positions, but the same learned vectors for every problem.
+model:
+  pause: true
+  bottleneck: open

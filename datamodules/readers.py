@@ -5,19 +5,22 @@ import io
 import json
 import re
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
+from itertools import chain
 from pathlib import Path
-from typing import Any
 
 import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from blt_reasoner.answers import MARKER
 from blt_reasoner.datamodules.rows import MAX_ROW_SIZE, TOO_DEEP, TOO_LARGE, Columns, Record
 from blt_reasoner.errors import ReasonerError, first_line
 
 ENCODING = "utf-8-sig"
 _DECODER = json.JSONDecoder(parse_int=str, parse_float=str)
+_BEFORE_ITEM, _LIST_END = (re.compile(r"\s*"), re.compile(r"\s*,\s*")), re.compile(r"\s*\]\Z")
 
 
 def read_records(path: Path, columns: Columns) -> Iterator[Record]:
@@ -40,27 +43,49 @@ def _lines(path: Path) -> Iterator[tuple[int, str]]:
             yield number, line
 
 
-def _parse_json(text: str, path: Path, first_row: int) -> Any:
+@contextmanager
+def _json_faults(path: Path, row: int) -> Iterator[None]:
     try:
-        return _DECODER.decode(text)
+        yield
     except json.JSONDecodeError as error:
-        hint = " A file with one object a line must be named .jsonl." if path.suffix == ".json" else ""
-        row = first_row + error.lineno - 1
-        raise ReasonerError(f"{path}, row {row}: not valid JSON ({error.msg}, column {error.colno}).{hint}") from error
+        raise ReasonerError(
+            f"{path}, row {row}: not valid JSON ({error.msg}: {error.doc[error.pos : error.pos + 20]!r}). "
+            "A .json file holds one list of objects, and a .jsonl file one object a line."
+        ) from error
     except RecursionError as error:
-        raise ReasonerError(f"{path}, from row {first_row}: {TOO_DEEP}.") from error
+        raise ReasonerError(f"{path}, row {row}: {TOO_DEEP}.") from error
 
 
 def _json_lines(path: Path, columns: Columns) -> Iterator[Record]:
-    return ((number, _parse_json(line.rstrip(), path, number)) for number, line in _lines(path) if line.strip())
+    for number, line in _lines(path):
+        if line.strip():
+            with _json_faults(path, number):
+                yield number, _DECODER.decode(line)
 
 
 def _json(path: Path, columns: Columns) -> Iterator[Record]:
-    text = path.read_text(encoding=ENCODING)
-    if not text.strip() or re.match(r"\s*\{.*\}\s*(\n\s*\{|$)", text):  # `datasets` names JSON Lines .json too
-        return _json_lines(path, columns)
-    content = _parse_json(text, path, 1)
-    return enumerate(content if isinstance(content, list) else [content], 1)
+    """A list's items are decoded one by one from a window on the text, so that a huge one is never built."""
+    text = path.read_text(encoding=ENCODING).strip()
+    if not text.startswith("["):  # `datasets` names JSON Lines .json too
+        yield from _json_lines(path, columns)
+        return
+    window, start, place, number = "", 0, 1, 0
+    while not _LIST_END.match(text, place):
+        number += 1
+        if not window or place - start > MAX_ROW_SIZE:
+            window, start = text[place : place + 2 * MAX_ROW_SIZE], place
+        with _json_faults(path, number):
+            if not (gap := _BEFORE_ITEM[number > 1].match(window, place - start)):
+                raise json.JSONDecodeError("Expecting ',' or the list's end", window, place - start)
+            try:
+                record, end = _DECODER.raw_decode(window, gap.end())
+            except json.JSONDecodeError as error:
+                at_the_edge = error.msg.startswith("Unterminated") or error.pos > len(window) - 16
+                if at_the_edge and start + len(window) < len(text):
+                    raise ReasonerError(f"{path}, row {number}: {TOO_LARGE}.") from None
+                raise
+        place = start + end
+        yield number, record
 
 
 def _parquet(path: Path, columns: Columns) -> Iterator[Record]:
@@ -71,11 +96,21 @@ def _cells(line: str) -> list[str]:
     return [cell.strip().strip('"').strip().casefold() for cell in re.split("[,;\t|]", line)]
 
 
+class _Stream(io.TextIOBase):
+    """Lines as a file, for pandas."""
+
+    def __init__(self, lines: Iterator[str]) -> None:
+        self.lines = lines
+
+    def readline(self, size: int = -1) -> str:  # type: ignore[override]
+        return next(self.lines, "")
+
+
 def _delimited(path: Path, columns: Columns) -> Iterator[Record]:
     """The header is the first line that names a known column. Rows are numbered as in a spreadsheet."""
-    lines, known = [line for _, line in _lines(path)], columns.known()
-    above = next((index for index, line in enumerate(lines) if known.intersection(_cells(line))), None)
-    if above is None:
+    lines, known = (line for _, line in _lines(path)), columns.known()
+    above, first = next((pair for pair in enumerate(lines) if known.intersection(_cells(pair[1]))), (0, ""))
+    if not first:
         raise ReasonerError(
             f"{path} has no header: no line names one of the columns {', '.join(sorted(known))}. "
             "Add one, or name your columns with data.columns.question and data.columns.answer."
@@ -84,8 +119,8 @@ def _delimited(path: Path, columns: Columns) -> Iterator[Record]:
     number = above + 1
     try:
         table = pd.read_csv(
-            io.StringIO("".join(lines[above:])),
-            sep="\x1f" if len(_cells(lines[above])) == 1 else None,  # one column: a separator no text holds
+            _Stream(chain([first], lines)),
+            sep="\x1f" if len(_cells(first)) == 1 else None,  # one column: a separator no text holds
             header=None,  # else pandas takes a first column that has no name for an index
             dtype=str,
             keep_default_na=False,
@@ -113,9 +148,10 @@ def _text(path: Path, columns: Columns) -> Iterator[Record]:
     if not any("||" in line for _, line in lines):
         if lines and columns.known().intersection(_cells(lines[0][1])):
             yield from _delimited(path, columns)
-        else:
+            return
+        if not any(MARKER in line for _, line in lines):  # else a solution would be taken for part of a question
             yield from ((number, {columns.names("question")[0]: line}) for number, line in lines)
-        return
+            return
     for number, line in lines:
         question, pipes, answer = line.rpartition("||")
         if not pipes:

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from blt_reasoner.datamodules import GSM8KDataModule
-from blt_reasoner.datamodules.generated import word_problems
+from blt_reasoner.datamodules.generated import Chains, chains, word_problems
 from blt_reasoner.datamodules.loading import Order, Shares
 from blt_reasoner.datamodules.steps import make_problem
 from blt_reasoner.errors import ReasonerError
@@ -122,3 +122,15 @@ def test_generated_problems_are_right_and_held_out_by_their_numbers():
             sums.add((a, b, c))
         assert len(sums) >= 128 and not sums & seen
         seen |= sums
+
+
+@pytest.mark.parametrize(("depth", "modulus"), [(1, 3), (2, 7), (5, 7), (9, 10)])
+def test_chains_are_right_and_no_two_splits_share_one(depth, modulus):
+    splits = chains(Chains(depth, modulus))
+    everything = [row["question"] for split in splits.values() for row in split]
+    assert len(set(everything)) == len(everything) and all(splits.values())
+    for row in splits["valid"]:
+        code = "(" * depth + re.sub(r" (add|times) ", lambda m: ")+" if m[1] == "add" else ")*", row["question"][5:])
+        assert int(row["answer"]) == eval(code) % modulus == int(row["steps"][-1].split()[-1])
+        assert len(row["steps"]) == depth
+        assert all(eval(step.split("=")[0]) % modulus == int(step.split("=")[1]) for step in row["steps"])

@@ -70,6 +70,11 @@ def test_every_form_gives_the_same_problems(name):
     assert read(saved(name, FORMS[name])) == read(write_rows("clean.jsonl", RECORDS))
 
 
+def test_a_json_list_longer_than_the_readers_window_is_read_whole():
+    records = [{"question": str(index) * 300_000, "answer": str(index)} for index in range(10)]
+    assert read(saved("a.json", json.dumps(records, indent=1))) == read(write_rows("a.jsonl", records))
+
+
 def test_the_text_format_gives_the_same_problems_as_lists_and_notes():
     expected = read(write_rows("a.jsonl", [{"question": "Q?", "steps": ["<<1+1=2>>", "<<2*3=6>>"], "answer": "6"}]))
     assert expected[0].chunks == ("<<1+1=2>>", "<<2*3=6>>")
@@ -137,7 +142,11 @@ BROKEN = {
     "empty.csv": ("", "has no header"),
     "header.csv": ("question,answer\n", "holds no problems"),
     "cut.jsonl": (JSONL + '\n{"question": "a', "row 5: not valid JSON"),
-    "cut.json": ('[\n{"question": "a"},\n{', "row 3: not valid JSON"),
+    "cut.json": ('[\n{"question": "a"},\n{', "row 2: not valid JSON"),
+    "no_comma.json": ('[{"question": "a"} {"question": "b"}]', "row 2: not valid JSON"),
+    "two_lists.json": ('[{"question": "a"}] []', "row 2: not valid JSON"),
+    "wide.json": ('[{"question": "a", "steps": [' + "[]," * 999_999 + "[]]}]", "row 1: .*over the limit"),
+    "larger.json": (json.dumps([{"question": "a"}, {"question": "a" * 2_100_000}]), "row 2: .*over the limit"),
     "cut.parquet": (FORMS["plain.parquet"][:200], "cannot be read"),
     "list.jsonl": ("[1, 2]", "row 1: a row must have named fields"),
     "unnamed.jsonl": ('{"prompt": "a"}', "row 1: there is no column .*prompt.*data.columns.question"),
@@ -150,6 +159,7 @@ BROKEN = {
     "marker.jsonl": ('{"question": "a", "answer": "One.\\n####"}', "row 1: nothing follows ####"),
     "nested.jsonl": ('{"question": {"text": "a"}}', "row 1: the question must be text"),
     "pipes.txt": ("a||#### 1\nb #### 2\n", r"row 2: there is no \|\|"),
+    "no_pipes.txt": ("a <<1+1=2>> #### 2\n", r"row 1: there is no \|\|"),
     "latin.csv": ("question\né".encode("latin-1"), "not UTF-8"),
     "surrogate.jsonl": ('{"question": "\\ud800"}', "row"),
     "sheet.xlsx": ("", "no known format"),

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from peft import PeftModel
@@ -37,7 +37,7 @@ class Runner:
     def __init__(
         self, model: Any, output: OutputLayer | None = None, *, adapters: bool = True, checkpointing: bool = False
     ) -> None:
-        self.lm: Any = model.get_base_model() if isinstance(model, PeftModel) else model
+        self.lm = cast(Any, model.get_base_model() if isinstance(model, PeftModel) else model)
         self.embedding = self.lm.get_input_embeddings()
         self.device: torch.device = self.embedding.weight.device
         self.output = output or OutputLayer(self.lm.get_output_embeddings(), self.embedding.weight.dtype)

@@ -6,7 +6,7 @@ import weakref
 import pytest
 import torch
 
-from blt_reasoner import folding, packed_attention
+from blt_reasoner import folding, packed_attention, products
 from blt_reasoner.losses import LossWeights
 from blt_reasoner.objective import loss_terms
 from blt_reasoner.precision import autocast
@@ -81,6 +81,7 @@ def test_qwen2_with_its_biases_matches(save_backbone):
 @pytest.mark.parametrize("bottleneck", BOTTLENECKS)
 def test_the_layout_for_a_gpu_matches(backbone, bottleneck, monkeypatch):
     monkeypatch.setattr(packed_attention, "is_launch_bound", lambda device: True)
+    monkeypatch.setattr(products, "_has_onednn", lambda device, dtype: False)
     assert_matches(make_model(backbone, bottleneck=bottleneck), problems(7))
 
 
@@ -121,7 +122,8 @@ def test_an_update_far_below_bfloat16s_step_survives_the_fold(save_backbone):
         layer = model.runner().blocks[0].mlp.up_proj
     frozen = layer.base_layer.weight
     update = (2 * layer.lora_B["default"].weight @ layer.lora_A["default"].weight).detach()
-    folded = folding.FoldedLinear(layer, dtype=torch.bfloat16, scratch=torch.empty(0, device=DEVICE)).fold.weight
+    fold = folding.FoldedLinear(layer, dtype=torch.bfloat16, scratch=torch.empty(0, device=DEVICE)).fold
+    folded = fold.forward(torch.eye(frozen.size(1), device=DEVICE)).T
 
     def share_kept(weight):
         return float(((weight.float() - frozen.float()) * update).sum() / update.square().sum())

@@ -8,8 +8,9 @@ from functools import lru_cache
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
+
+from blt_reasoner.products import Matrix, linear
 
 ROWS_WORTH_A_PRODUCT = 256
 
@@ -39,8 +40,14 @@ class FoldedLinear:
         self.link = _Adapter.apply(a, b, self.fold)
 
     def __call__(self, x: Tensor) -> Tensor:
-        x = x.to(self.fold.weight.dtype)
+        x = x.to(self.fold.dtype)
         return _Product.apply(x, self.link, self.fold) if torch.is_grad_enabled() else self.fold.forward(x)
+
+
+def unadapted(layer: Any, x: Tensor, dtype: torch.dtype) -> Tensor:
+    """A PEFT LoRA layer without its adapter, and without gradients."""
+    weight, bias = layer.base_layer.weight.to(dtype), layer.base_layer.bias
+    return linear(x.to(dtype), weight.T if layer.fan_in_fan_out else weight, None if bias is None else bias.to(dtype))
 
 
 def _fold(layer: Any, a: Tensor, b: Tensor, out: Tensor, scratch: Tensor) -> None:
@@ -62,30 +69,28 @@ def _dither(shape: torch.Size, device: torch.device) -> Tensor:
     return torch.randint(1 << 16, shape, dtype=torch.int32, generator=generator).to(device)
 
 
-class Fold:
+class Fold(Matrix):
     """W + B·A, and the gradients of A and B as the passes' backward steps bring them."""
 
     def __init__(self, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> None:
-        self.weight, self.bias, self.a, self.b = weight, bias, a, b
+        super().__init__(weight, bias)
+        self.a, self.b = a, b
         self.waiting: list[tuple[Tensor, Tensor]] = []
         self.waiting_rows = 0
         self.gradients: list[tuple[Tensor, Tensor]] = []
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.weight, self.bias)
-
-    def backward(self, x: Tensor, grad: Tensor) -> Tensor:
+    def gradient(self, x: Tensor, grad: Tensor) -> Tensor:
         """Returns x's gradient. For the adapter's, a slot step's few rows wait for those of the other steps."""
         self.waiting.append((x, grad))
         self.waiting_rows += x.numel() // x.size(-1)
         if self.waiting_rows >= ROWS_WORTH_A_PRODUCT:
             self.settle()
-        return grad @ self.weight
+        return self.backward(grad)
 
     def settle(self) -> None:
         if self.waiting:
             x, grad = (_rows(tensors) for tensors in zip(*self.waiting, strict=True))
-            self.gradients.append(((grad @ self.b).T @ x, F.linear(x, self.a).T @ grad))
+            self.gradients.append((linear(linear(grad, self.b.T).T, x.T), linear(linear(x, self.a).T, grad.T)))
             self.waiting, self.waiting_rows = [], 0
 
 
@@ -118,4 +123,4 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
-        return ctx.fold.backward(*ctx.saved_tensors, grad), None, None
+        return ctx.fold.gradient(*ctx.saved_tensors, grad), None, None

@@ -70,13 +70,13 @@ class _Norm(torch.autograd.Function):
         ctx.save_for_backward(unit, scale)
         ctx.weight, ctx.fold = layer.weight, fold
         normed = unit * layer.weight
-        return normed if fold is None else fold.forward(normed.to(fold.weight.dtype))
+        return normed if fold is None else fold.forward(normed)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
         unit, scale = ctx.saved_tensors
         if ctx.fold is not None:
-            grad = ctx.fold.backward((unit * ctx.weight).to(grad.dtype), grad)
+            grad = ctx.fold.gradient((unit * ctx.weight).to(grad.dtype), grad)
         unit, grad = unit.float(), (grad * ctx.weight).float()
         along = (grad * unit).sum(-1, keepdim=True)
         return grad.addcmul_(unit, along, value=-1 / unit.size(-1)).mul_(scale), None, None, None
@@ -120,7 +120,7 @@ class _Gated(torch.autograd.Function):
         result = torch.empty_like(both)
         (gate, up), (grad_gate, grad_up) = both.chunk(2, -1), result.chunk(2, -1)
         active = F.silu(gate)
-        grad = ctx.down.backward(active * up, grad)
+        grad = ctx.down.gradient(active * up, grad)
         torch.mul(active, grad, out=grad_up)
         torch.ops.aten.silu_backward(grad.mul_(up), gate, grad_input=grad_gate)
         return result, None, None

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface
 
-from blt_reasoner.folding import FoldedLinear
+from blt_reasoner.folding import FoldedLinear, unadapted
 from blt_reasoner.llama_block import LlamaBlock, has_stand_in
 from blt_reasoner.memory import Memory
 from blt_reasoner.packed_attention import PackedAttention
@@ -50,7 +50,9 @@ class Runner:
             self.forwards = {block: LlamaBlock(block, fold) for block in self.blocks}
         else:
             layers = (module for module in self.lm.base_model.modules() if isinstance(module, LoraLinear))
-            self.forwards = {layer: fold(layer) if adapters else layer.base_layer for layer in layers}
+            self.forwards = {
+                layer: fold(layer) if adapters else partial(unadapted, layer, dtype=dtype) for layer in layers
+            }
 
     def read(self, inputs: Tensor, packing: Packing, memory: Memory | None = None) -> States:
         """One pass over embeddings [N, d], whose rows go on from `memory`."""

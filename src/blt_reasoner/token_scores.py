@@ -1,9 +1,12 @@
 """Per-token figures from a frozen output layer, without ever holding all the logits."""
 
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from blt_reasoner.products import Matrix, linear
 
 ROWS = 128  # of logits at a time
 
@@ -19,9 +22,13 @@ class OutputLayer:
         self.weight = weight.to(dtype)
         self.bias = None if layer.bias is None else layer.bias.detach().to(dtype)
 
-    def logits(self, states: Tensor, out: Tensor | None = None) -> Tensor:
-        logits = torch.matmul(states.to(self.weight.dtype), self.weight.T, out=out)
-        return logits if self.bias is None else logits.add_(self.bias)
+    def logits(self, states: Tensor) -> Tensor:
+        return self._matrix.forward(states)
+
+    @cached_property
+    def _matrix(self) -> Matrix:
+        """A second copy, which only generation's few rows at a time are worth."""
+        return Matrix(self.weight, self.bias)
 
     def nll(self, states: Tensor, targets: Tensor) -> Tensor:
         """−log p(target) in float32: [N, d] and [N] to [N]."""
@@ -39,15 +46,17 @@ class _NLL(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, states: Tensor, targets: Tensor, layer: OutputLayer) -> Tensor:
         losses, slopes = [], []
-        shape = min(ROWS, len(states)), len(layer.weight)
-        narrow, wide = layer.weight.new_empty(shape), layer.weight.new_empty(shape, dtype=torch.float32)
+        wide = states.new_empty(min(ROWS, len(states)), len(layer.weight), dtype=torch.float32)
         for part, ids in zip(states.split(ROWS), targets[:, None].split(ROWS), strict=True):
-            logits, log_p = narrow[: len(part)], wide[: len(part)]  # reused, as fresh memory is slow
-            torch.log_softmax(log_p.copy_(layer.logits(part, out=logits)), -1, out=log_p)
+            logits, log_p = (
+                linear(part.to(layer.weight.dtype), layer.weight, layer.bias),
+                wide[: len(part)],
+            )  # reused, as fresh memory is slow
+            torch.log_softmax(log_p.copy_(logits), -1, out=log_p)
             losses.append(-log_p.gather(1, ids)[:, 0])
             if ctx.needs_input_grad[0]:
                 error = log_p.exp_().scatter_(1, ids, torch.expm1(-losses[-1])[:, None])
-                slopes.append(logits.copy_(error) @ layer.weight)
+                slopes.append(linear(logits.copy_(error), layer.weight.T))
         if slopes:
             ctx.save_for_backward(torch.cat(slopes))
         return torch.cat(losses)

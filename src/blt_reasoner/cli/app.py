@@ -34,6 +34,7 @@ NEEDLESS_WARNINGS = (
     ".*Couldn't infer the batch indices",
     ".*configure_optimizers` will be overridden",  # the user asked for that
     ".*isinstance\\(treespec, LeafSpec\\)",
+    ".*is not supported by the model summary",
 )
 
 

@@ -1,0 +1,59 @@
+"""Matrix products that need no autograd, through oneDNN on an x86 CPU and through plain torch elsewhere.
+
+On a CPU, `F.linear` lays its weight out anew for each call, which is half the cost of a product with a few
+rows. In float32 it also goes to MKL, which on AMD's cores runs at half of oneDNN's rate.
+"""
+
+import os
+from functools import cache, cached_property
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+TYPICAL_ROWS = 32  # oneDNN chooses a layout for this many, which serves any number
+
+# oneDNN and torch each keep the kernels of the last 1,024 shapes, about half a gigabyte. A pack's shapes
+# serve one step and seldom come again, so a few are enough.
+for _variable in "ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY":
+    os.environ.setdefault(_variable, "96")
+
+
+@cache
+def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
+    if device.type != "cpu" or not torch.backends.mkldnn.is_available():
+        return False
+    types = [torch.float32, torch.bfloat16] if torch.ops.mkldnn._is_mkldnn_bf16_supported() else [torch.float32]
+    return dtype in types and torch.backends.cpu.get_cpu_capability().startswith("AVX")
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """x·weightᵀ + bias, all of one type."""
+    if _has_onednn(x.device, x.dtype):
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+    return F.linear(x, weight, bias)
+
+
+def _laid_out(weight: Tensor) -> Tensor:
+    if _has_onednn(weight.device, weight.dtype):
+        return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
+    return weight
+
+
+class Matrix:
+    """A weight [out, in] that serves many products, laid out once for each direction."""
+
+    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+        self.dtype, self._weight, self._bias = weight.dtype, _laid_out(weight), bias
+
+    def forward(self, x: Tensor) -> Tensor:
+        return linear(x.to(self.dtype), self._weight, self._bias)
+
+    def backward(self, grad: Tensor) -> Tensor:
+        """The gradient of `forward`'s input."""
+        return linear(grad, self._transposed)
+
+    @cached_property
+    def _transposed(self) -> Tensor:
+        """Made only when first needed, by when the activations of later layers have been freed."""
+        return _laid_out(self._weight.to_dense().T)

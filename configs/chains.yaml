@@ -3,10 +3,13 @@ model:
   backbone: distilbert/distilgpt2
   num_slots: 5
   bottleneck: masked
+  slot_scale: 4
   max_new_tokens: 40
   learning_rate: 1.0e-3
   lora:
     rank: 32
+  loss:
+    lambda_kl: 1.0e-4
 data:
   source: chains
   target: answer

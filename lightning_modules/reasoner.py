@@ -40,6 +40,7 @@ class ReasonerLightningModule(LightningModule):
             (`strict`), or the question too (`open`).
         pause: The control in which the slots are K learned vectors, the same for every problem.
         parallel_passes: Update all slots together this many times, instead of one after another.
+        slot_scale: The size at which a slot of RMS 1 enters the backbone, in token embeddings.
         max_new_tokens: The most tokens generated for one problem.
         activation_checkpointing: Recompute the question's and solution's activations, to save memory.
         lora: The adapters.
@@ -58,6 +59,7 @@ class ReasonerLightningModule(LightningModule):
         bottleneck: Bottleneck = "masked",
         pause: bool = False,
         parallel_passes: int | None = None,
+        slot_scale: float = 1.0,
         max_new_tokens: int = 384,
         activation_checkpointing: bool = False,
         lora: LoraSettings = LoraSettings(),
@@ -77,6 +79,7 @@ class ReasonerLightningModule(LightningModule):
             bottleneck=bottleneck,
             pause=pause,
             parallel_passes=parallel_passes,
+            slot_scale=slot_scale,
             max_new_tokens=max_new_tokens,
             activation_checkpointing=activation_checkpointing,
             lora=lora,

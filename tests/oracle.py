@@ -57,13 +57,13 @@ def think(model, questions, tap=False):
         else:
             scaled = (state - model.projector.standardise.mean) / model.projector.standardise.std
             slots.append(model.projector.linear(scaled).float())
-        state = context.read(slots[-1][:, None] * model.embedding_rms, tap=tap)[:, -1]
+        state = context.read(slots[-1][:, None] * model.embedding_rms * model.settings.slot_scale, tap=tap)[:, -1]
     z = torch.stack(slots, 1) if slots else state[:, None][:, :0]
     if settings.bottleneck == "masked":
         context.mask = F.pad(context.mask[:, ids.size(1) :], (ids.size(1), 0))
     if settings.bottleneck == "strict":
         context = Context(lm, len(ids))
-        context.read(z * model.embedding_rms, tap=tap)
+        context.read(z * model.embedding_rms * model.settings.slot_scale, tap=tap)
     return z, context
 
 

@@ -106,7 +106,7 @@ class LatentModel(nn.Module):
         count, strict = self.settings.num_slots, self.settings.bottleneck == "strict"
         attention, z, tapped = StepAttention(question, count), [first], []
         for _ in range(count - 1 if strict else count):  # `strict` has no use for the last slot's states
-            states = runner.step(z[-1] * self.embedding_rms, attention)
+            states = runner.step(self._embed(z[-1]), attention)
             tapped.append(states.tapped)
             if len(z) < count:
                 z.append(self.projector(states.last))
@@ -123,5 +123,8 @@ class LatentModel(nn.Module):
             z = torch.cat([first[:, None], self.projector(states.last).unflatten(0, (len(z), -1))], 1)
         return self.place(runner, z, question)
 
+    def _embed(self, z: Tensor) -> Tensor:
+        return z * (self.embedding_rms * self.settings.slot_scale)
+
     def _slot_inputs(self, z: Tensor) -> tuple[Tensor, Packing]:
-        return z.flatten(0, 1) * self.embedding_rms, Packing([z.size(1)] * len(z), self.device)
+        return self._embed(z.flatten(0, 1)), Packing([z.size(1)] * len(z), self.device)

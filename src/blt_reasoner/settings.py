@@ -37,6 +37,7 @@ class ModelSettings:
     bottleneck: Bottleneck = "masked"
     pause: bool = False
     parallel_passes: int | None = None
+    slot_scale: float = 1.0
     max_new_tokens: int = 384
     activation_checkpointing: bool = False
     lora: LoraSettings = field(default_factory=LoraSettings)
@@ -50,6 +51,7 @@ class ModelSettings:
         require_one_of("bottleneck", self.bottleneck, get_args(Bottleneck))
         require_at_least(0, num_slots=self.num_slots)
         require_at_least(1, max_new_tokens=self.max_new_tokens, parallel_passes=self.parallel_passes)
+        require_at_least(1e-3, slot_scale=self.slot_scale)
         if self.num_slots == 0 and self.bottleneck != "open":
             raise ReasonerError(
                 f"With num_slots 0 and bottleneck {self.bottleneck!r} the answer could never see the "
@@ -75,7 +77,9 @@ class ModelSettings:
 
     def architecture(self) -> dict[str, Any]:
         """The settings without which trained weights mean something else, by the names of their flags."""
-        fixed = {name: getattr(self, name) for name in ("num_slots", "bottleneck", "pause", "parallel_passes")}
+        fixed = {
+            name: getattr(self, name) for name in ("num_slots", "bottleneck", "pause", "parallel_passes", "slot_scale")
+        }
         lora = asdict(self.lora) | {"alpha": self.lora.alpha or 2 * self.lora.rank}
         fixed |= {f"lora.{name}": value for name, value in lora.items()}
         for name in "lambda_id", "lambda_slot", "lambda_mah":  # each decides whether a head exists

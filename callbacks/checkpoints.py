@@ -1,4 +1,4 @@
-"""Keeps `last.ckpt` and `best.ckpt`, and saves before giving way to SIGTERM."""
+"""Keeps `last.ckpt` and `best.ckpt`, and saves before giving way to SIGTERM or Ctrl-C."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ LAST, BEST = "last.ckpt", "best.ckpt"
 
 
 class Checkpoints(Checkpoint):
-    """Saves `last.ckpt` at intervals, after each validation, on SIGTERM and at the end.
+    """Saves `last.ckpt` at intervals, after each validation, on SIGTERM or Ctrl-C, and at the end.
 
     `best.ckpt` has the highest validation accuracy and, among equals, the lowest NLL.
 
@@ -35,7 +35,7 @@ class Checkpoints(Checkpoint):
         self.every_n_seconds, self.every_n_steps = every_n_seconds, every_n_steps
         self.last_model_path = self.best_model_path = ""
         self.best_score: list[float] | None = None
-        self.signalled = False
+        self.signal = 0
 
     def on_fit_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         last = Path(str(trainer.log_dir), LAST).resolve()
@@ -48,10 +48,11 @@ class Checkpoints(Checkpoint):
             self.best_score = None
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
-        self.step, self.saved_at, self.signalled = trainer.global_step, time.monotonic(), False
+        self.step, self.saved_at, self.signal = trainer.global_step, time.monotonic(), 0
         if threading.current_thread() is threading.main_thread():
-            # In place of Lightning's handler, which does not save. Lightning restores the original one.
-            signal.signal(signal.SIGTERM, lambda *_: setattr(self, "signalled", True))
+            # In place of Lightning's handling, which does not save. Lightning restores the original handlers.
+            for number in signal.SIGTERM, signal.SIGINT:
+                signal.signal(number, self._note_signal)
 
     def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
         if trainer.global_step == self.step:
@@ -91,19 +92,25 @@ class Checkpoints(Checkpoint):
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self.best_score = state_dict["best_score"]
 
+    def _note_signal(self, number: int, frame: Any) -> None:
+        self.signal = number
+        signal.signal(signal.SIGINT, signal.default_int_handler)  # a second Ctrl-C does not wait
+
     def _between_steps(self, trainer: Trainer) -> bool:
         return trainer.state.fn == "fit" and not trainer.sanity_checking and not trainer.fit_loop._should_accumulate()
 
     def _save_or_stop(self, trainer: Trainer, due: bool, ended: bool = False) -> None:
         """Ranks decide together: one that saved or stopped alone would leave the others waiting."""
-        votes = torch.tensor([due, self.signalled], dtype=torch.long, device=trainer.strategy.root_device)
-        due, stop = ranks.total(votes).tolist()
+        votes = [due, self.signal == signal.SIGTERM, self.signal == signal.SIGINT]
+        due, terminated, interrupted = ranks.total(torch.tensor(votes).long().to(trainer.strategy.root_device)).tolist()
+        stop = terminated or interrupted
         if due or stop:
             self._save(trainer, self.last_model_path)
         if stop and (ended or not trainer.should_stop):  # a resumed run would not make up the last validation
             if trainer.is_global_zero:
-                log.warning(f"\nStopped by SIGTERM after step {trainer.global_step}. Saved {self.last_model_path}")
-            raise SystemExit(128 + signal.SIGTERM)
+                cause = "SIGTERM" if terminated else "Ctrl-C"
+                log.warning(f"\nStopped by {cause} after step {trainer.global_step}. Saved {self.last_model_path}")
+            raise SystemExit(128 + (signal.SIGTERM if terminated else signal.SIGINT))
 
     def _save(self, trainer: Trainer, *paths: str) -> None:
         if trainer.fast_dev_run:  # type: ignore[attr-defined]

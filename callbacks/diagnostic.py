@@ -3,6 +3,7 @@
 That is why no figure depends on the batch size or on the number of ranks.
 """
 
+import textwrap
 from collections.abc import Iterable
 from typing import Any
 
@@ -100,4 +101,5 @@ def writers(trainer: Trainer) -> list[SummaryWriter]:
 
 def verbatim(text: str) -> str:
     """TensorBoard renders Markdown, which would mangle `2*3*4` and `#### 24`. Indented text stays as it is."""
-    return "\n".join(f"    {line}" for line in text.splitlines())
+    lines = (textwrap.fill(line, 120, break_on_hyphens=False) for line in text.splitlines())  # the page wraps none
+    return textwrap.indent("\n".join(lines), "    ")

@@ -1,5 +1,6 @@
 """The terminal's progress bar."""
 
+import math
 from typing import Any
 
 from lightning.pytorch import LightningModule, Trainer
@@ -16,7 +17,7 @@ SHORT_NAMES = {
 
 
 class ProgressBar(TQDMProgressBar):
-    """Short names, so that the loss and the main diagnostics fit on a line."""
+    """One bar of optimiser steps for the whole run, with short names so that the main diagnostics fit on a line."""
 
     BAR_FORMAT = "{l_bar}{bar}| {n_fmt}/{total_fmt} {elapsed}<{remaining}{postfix}"
 
@@ -25,11 +26,16 @@ class ProgressBar(TQDMProgressBar):
         ours = {short: f"{metrics.pop(tag):.2f}" for tag, short in SHORT_NAMES.items() if tag in metrics}
         return ours | {name: value for name, value in metrics.items() if name != "v_num"}
 
-    @property
-    def total_train_batches(self) -> int | float:
-        """Of this epoch, which `max_steps` may cut short."""
-        trainer, total = self.trainer, super().total_train_batches
-        if trainer.max_steps < 0:
-            return total
-        left = (trainer.max_steps - trainer.global_step) * trainer.accumulate_grad_batches
-        return min(total, trainer.fit_loop.epoch_loop.batch_progress.current.completed + left)
+    def on_train_start(self, trainer: Trainer, *args: Any) -> None:
+        super().on_train_start()
+        total = trainer.estimated_stepping_batches
+        self.train_progress_bar.total = total if 0 <= total < math.inf else None
+        self.train_progress_bar.n = self.train_progress_bar.initial = trainer.global_step
+
+    def on_train_epoch_start(self, trainer: Trainer, *args: Any) -> None:
+        self.train_progress_bar.set_description(f"Epoch {trainer.current_epoch}")
+
+    def on_train_batch_end(self, trainer: Trainer, pl_module: LightningModule, *args: Any) -> None:
+        if self.is_enabled and trainer.global_step % self.refresh_rate == 0:
+            self.train_progress_bar.n = trainer.global_step
+            self.train_progress_bar.set_postfix(self.get_metrics(trainer, pl_module))

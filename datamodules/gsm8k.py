@@ -89,10 +89,16 @@ class GSM8KDataModule(LightningDataModule):
             report(f"Left out of training, because validation has the same question: {repeats} of its rows.")
         if not len(training):
             raise ReasonerError(f"Validation leaves no row of {everything.label} to train on. Lower data.val_size.")
+        loader = self._loader(training, seed=self._seed)
+        if not training.has_steps():
+            report(
+                f"No row of {everything.label} has steps, so only final answers are learned. If a column holds "
+                "them, name it with data.columns.steps."
+            )
         if self._trained_on != self._digest:
             self._place = 0
         self._trained_on, self._held_out = self._digest, taken
-        return self._loader(training, seed=self._seed)
+        return loader
 
     def val_dataloader(self) -> Loader | list[Loader]:
         if self.trainer is not None and self.trainer.state.fn != "fit":
@@ -164,7 +170,7 @@ class GSM8KDataModule(LightningDataModule):
         """With a seed it is the training loader."""
         if scored and (unanswered := split.unanswered()):
             raise ReasonerError(
-                f"{unanswered[0].origin}: there is no answer ({len(unanswered)} rows have none). Only `predict` "
+                f"{unanswered[0].origin}: there is no answer. Only `predict` "
                 "works without answers. If they are in another column, name it with data.columns.answer."
             )
         if self.model is not None:

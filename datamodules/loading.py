@@ -91,11 +91,12 @@ def make_loader(problems: Sequence[Problem], shares: Shares, num_workers: int) -
         batch_size=None,
         sampler=shares,
         num_workers=num_workers,
-        worker_init_fn=_outlast_sigterm,
+        worker_init_fn=_outlast_signals,
         generator=torch.Generator(),  # or each epoch would draw from the global random stream
     )
 
 
-def _outlast_sigterm(worker: int) -> None:
-    """A scheduler signals every process. A worker that died of it would stop the run before it has saved."""
-    signal.signal(signal.SIGTERM, signal.SIG_IGN)
+def _outlast_signals(worker: int) -> None:
+    """A signal often reaches every process. A worker that died of it would stop the run before it has saved."""
+    for number in signal.SIGTERM, signal.SIGINT:
+        signal.signal(number, signal.SIG_IGN)

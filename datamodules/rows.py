@@ -24,7 +24,7 @@ TOO_DEEP = f"the row is nested deeper than the limit of {MAX_NESTING} levels"
 Record = tuple[int, Any]  # its row number, and what the file holds there
 _USUAL = {  # the first that a row has is taken
     "question": ("question_concat", "question", "problem", "input"),
-    "steps": ("steps", "cot"),
+    "steps": ("steps", "cot", "solution"),
     "answer": ("answer", "final_ans", "target"),
 }
 _SCHEMA = pa.schema({"question": pa.string(), "steps": pa.list_(pa.string()), "answer": pa.string(), "row": pa.int64()})
@@ -37,7 +37,7 @@ class Columns:
 
     Args:
         question: Usually question_concat, question, problem or input.
-        steps: Usually steps or cot. Without one, the steps are what precedes #### in the answer.
+        steps: Usually steps, cot or solution. Without one, the steps are what precedes #### in the answer.
         answer: Usually answer, final_ans or target.
     """
 

@@ -56,6 +56,9 @@ class Split(Sequence[Problem]):
     def unanswered(self) -> "Split":
         return self[pc.equal(self.table.data["answer"], "").to_numpy()[self.rows]]
 
+    def has_steps(self) -> bool:
+        return bool(pc.list_value_length(self.table.data["steps"]).to_numpy()[self.rows].any())
+
     def sizes(self) -> np.ndarray:
         """Bounds the bytes of each question and solution together."""
         data = self.table.data

@@ -5,7 +5,6 @@ They fork from a server that has done the imports once, so each starts in a mome
 
 import multiprocessing
 import os
-import signal
 import socket
 import sys
 import time
@@ -59,10 +58,10 @@ def run(words, ranks=1, code=0):
 
 
 class Terminate(Callback):
-    """Once: sends SIGTERM to a rank and its loader's workers, during a batch or the validation after a step."""
+    """Once: sends a signal to a rank and its loader's workers, during a batch or the validation after a step."""
 
-    def __init__(self, batch: int = 0, validation: int = 0, rank: int | None = None):
-        self.batch, self.validation, self.rank = batch, validation, rank
+    def __init__(self, batch: int = 0, validation: int = 0, rank: int | None = None, number: int = 15):
+        self.batch, self.validation, self.rank, self.number = batch, validation, rank, number
 
     def on_train_batch_start(self, trainer, *args):
         self._send(trainer, trainer.fit_loop.epoch_loop.total_batch_idx + 1 == self.batch)
@@ -72,7 +71,7 @@ class Terminate(Callback):
 
     def _send(self, trainer, due):
         if due and trainer.ckpt_path is None and self.rank in (None, trainer.global_rank):
-            os.killpg(os.getpid(), signal.SIGTERM)
+            os.killpg(os.getpid(), self.number)
 
 
 class Poison(Callback):

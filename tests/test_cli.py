@@ -78,6 +78,20 @@ def test_test_needs_only_a_checkpoint_and_agrees_with_predict(checkpoint, capsys
     assert f"({sum(line['correct'] for line in lines())}/7; 95% interval" in capsys.readouterr().out
 
 
+def test_results_are_replaced_only_when_named(checkpoint):
+    Path("predictions.jsonl").write_text("earlier")
+    main(["predict", f"--ckpt_path={checkpoint}"])
+    assert Path("predictions.jsonl").read_text() == "earlier" and len(lines("predictions-2.jsonl")) == 7
+    main(["predict", f"--ckpt_path={checkpoint}", "--output=predictions.jsonl"])
+    assert len(lines()) == 7
+
+
+def test_the_progress_bar_counts_the_whole_run_also_when_resumed(backbone, data_folder, capsys):
+    main(fit_flags(backbone, data_folder, "--trainer.max_steps=2", "--data.val_size=0"))
+    main(["fit", "--ckpt_path=last", "--trainer.max_steps=8", "--trainer.enable_progress_bar=true"])
+    assert sorted(set(re.findall(r" (\d)/8 ", capsys.readouterr().out)) - {"2"}) == list("345678")
+
+
 def test_flags_beside_a_checkpoint_are_applied(checkpoint, tokenizer):
     Path("questions.txt").write_text("Box 1 holds 2 pens. How many?\nWhy?\n")
     main(["predict", f"--ckpt_path={checkpoint}", "--data.source=questions.txt", "--model.max_new_tokens=1", *QUIET])

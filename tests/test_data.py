@@ -134,3 +134,10 @@ def test_chains_are_right_and_no_two_splits_share_one(depth, modulus):
         assert int(row["answer"]) == eval(code) % modulus == int(row["steps"][-1].split()[-1])
         assert len(row["steps"]) == depth
         assert all(eval(step.split("=")[0]) % modulus == int(step.split("=")[1]) for step in row["steps"])
+
+
+@pytest.mark.parametrize("column", ["working", "steps"])
+def test_training_without_any_steps_is_reported(column, caplog):
+    source = write_rows("a.jsonl", [{"question": f"Q{n}", column: "1 + 1 = 2", "answer": "2"} for n in range(5)])
+    GSM8KDataModule(source).train_dataloader()
+    assert ("data.columns.steps" in caplog.text) == (column == "working")

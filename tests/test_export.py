@@ -33,7 +33,16 @@ def folder(checkpoint, tmp_path_factory):
 def test_predictions_agree_at_any_batch_size_and_from_the_export_in_a_new_process(checkpoint, folder):
     source, texts = write_rows("rows.jsonl", rows(16)), []
     for size in 1, 7:
-        main(["predict", f"--ckpt_path={checkpoint}", f"--data.source={source}", f"--data.batch_size={size}", *QUIET])
+        main(
+            [
+                "predict",
+                f"--ckpt_path={checkpoint}",
+                f"--data.source={source}",
+                f"--data.batch_size={size}",
+                "--output=predictions.jsonl",
+                *QUIET,
+            ]
+        )
         texts.append([json.loads(line)["text"] for line in Path("predictions.jsonl").read_text().splitlines()])
     assert texts[0] == texts[1] and len(set(texts[0])) > 1
     example = re.search(

@@ -38,19 +38,20 @@ def assert_same_end(first, second):
         (1, STEPS, {"validation": 12}, 12),
         (1, [*EPOCHS, "--trainer.accumulate_grad_batches=4"], {"batch": 7}, 3),
         (1, [*EPOCHS, "--data.num_workers=2", "--trainer.precision=bf16-mixed"], {"batch": 8}, 8),
+        (1, [*EPOCHS, "--data.num_workers=1"], {"batch": 3, "number": 2}, 3),
         (2, EPOCHS, {"batch": 4, "rank": 1}, 4),
         (2, [*EPOCHS, "--data.num_workers=1"], {"batch": 2}, 2),
     ],
     ids=str,
 )
-def test_a_run_stopped_by_sigterm_and_resumed_ends_with_the_same_bits(
+def test_a_run_stopped_by_a_signal_and_resumed_ends_with_the_same_bits(
     backbone, data_folder, ranks, options, moment, step
 ):
     """An epoch is 6 batches in one process, and 3 in two."""
     flags = fit_flags(backbone, data_folder, "--model.mah.dropout=0.3", "--data.val_size=9", *options)
     processes.run([*flags, "--trainer.default_root_dir=whole"], ranks)
     stopped = [*flags, "--trainer.default_root_dir=cut", "--ckpt_path=auto", *processes.callback("Terminate", **moment)]
-    processes.run(stopped, ranks, code=143)
+    processes.run(stopped, ranks, code=128 + moment.get("number", 15))
     assert last_checkpoint("cut")["global_step"] == step
     processes.run(stopped, ranks)
     assert_same_end("cut", "whole")

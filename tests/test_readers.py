@@ -52,6 +52,7 @@ FORMS = {
     "lists.jsonl": AS_LISTS.to_json(orient="records", lines=True),
     "lists.csv": AS_LISTS.to_csv(index=False),
     "cot.csv": AS_LISTS.assign(cot=AS_LISTS.steps.str.join("\n")).drop(columns="steps").to_csv(index=False),
+    "solution.csv": AS_LISTS.set_axis(["Problem", "Answer", "Solution"], axis=1).to_csv(index=False),
     "plain.csv": CSV,
     "index.csv": TABLE.to_csv(),
     "quoted.csv": TABLE.to_csv(index=False, quoting=1),

@@ -23,7 +23,8 @@ def generate(runner: Runner, tokens: Tokens, memory: Memory, max_new_tokens: int
     written = rows.new_full((len(rows), steps), -1)
     token = torch.full_like(rows, tokens.separator)
     for step in range(steps):
-        token = runner.output.logits(runner.step(runner.embedding(token), attention).last).argmax(-1)
+        logits = runner.output.logits(runner.step(runner.embedding(token), attention).last)
+        token = logits.max(-1).indices  # `argmax` is five times slower on a CPU in bfloat16
         written[rows, step] = token
         alive = (token != tokens.end) & (limits[rows] > step + 1)
         if not alive.all():

@@ -25,7 +25,7 @@ MEANINGS = {
     "zero": "zeros",
     "noise": "noise of equal size",
     "shuffle": "the slots in another order",
-    "first": "only the first {} of the slots",
+    "first": "nothing after slot {}",
     "replace": "slot {} from another problem",
 }
 

@@ -27,8 +27,9 @@ class Audit:
         rows = [("intervention", "accuracy", "change (95% interval)", "NLL", "change (95% interval)")]
         rows += [row for row in self._rows() if not row[0][-1].isdigit()]
         table = "\n".join("{:13}{:>9}  {:27}{:>7}  {}".format(*row).rstrip() for row in rows)
+        rest = "The report adds the first k slots alone, and each slot replaced."
         verdict = f"Verdict on {self.findings['problems']} problems: {self.findings['verdict']}."
-        return f"{table}\n\n{verdict}\n{textwrap.fill(self.findings['reason'], 90)}"
+        return f"{table}\n{rest}\n\n{verdict}\n{textwrap.fill(self.findings['reason'], 90)}"
 
     def write(self, folder: str | Path) -> None:
         template = Path(__file__).with_name("report.html").read_text(encoding="utf-8")

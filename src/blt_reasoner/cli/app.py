@@ -31,6 +31,7 @@ CONFIG = "config.yaml"
 NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # batches are text
     ".*Using `DistributedSampler` with the dataloaders",  # ours repeats no row
+    ".*is smaller than the logging interval",  # steps are counted across epochs
     ".*Couldn't infer the batch indices",
     ".*configure_optimizers` will be overridden",  # the user asked for that
     ".*isinstance\\(treespec, LeafSpec\\)",

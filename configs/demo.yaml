@@ -3,10 +3,13 @@ model:
   backbone: distilbert/distilgpt2
   num_slots: 4
   bottleneck: strict
+  slot_scale: 4
   max_new_tokens: 24
   learning_rate: 1.0e-3
   lora:
     rank: 32
+  loss:
+    lambda_kl: 1.0e-4
 data:
   source: word_problems
 trainer:

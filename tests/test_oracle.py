@@ -53,7 +53,7 @@ def test_loss_and_every_gradient_match(backbones, family, bottleneck):
         {"num_slots": 0, "bottleneck": "open"},
         {"pause": True, "bottleneck": "open"},
         {"num_slots": 1, "bottleneck": "strict"},
-        {"num_slots": 6, "slot_scale": 4.0},
+        {"num_slots": 8, "slot_scale": 4.0},
         {"activation_checkpointing": True},
         {"activation_checkpointing": True, "bottleneck": "strict"},
         {"parallel_passes": 2},

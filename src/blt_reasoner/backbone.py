@@ -53,15 +53,15 @@ class Backbone(nn.Module):
 
         check_behaviour(name, lm.train())
 
-    def runner(self, *, adapters: bool = True, checkpointing: bool = False) -> Runner:
-        """In bfloat16 under autocast, otherwise in float32."""
+    def runner(self, *, adapters: bool = True, checkpointing: bool = False, reused: bool = True) -> Runner:
+        """In bfloat16 under autocast, otherwise in float32. `reused` says that it will run many passes."""
         device = self._frozen[0].device
         dtype = compute_dtype(device)
         if self._output is None or (self._output.weight.device, self._output.weight.dtype) != (device, dtype):
             with torch.inference_mode(False):  # these outlive a validation loop
                 self._store(dtype)
                 self._output = OutputLayer(self.peft.get_output_embeddings(), dtype)
-        return Runner(self.peft, self._output, adapters=adapters, checkpointing=checkpointing)
+        return Runner(self.peft, self._output, adapters=adapters, checkpointing=checkpointing, reused=reused)
 
     def _store(self, compute: torch.dtype) -> None:
         """Hold the frozen weights in bfloat16 only when that loses nothing."""

@@ -22,7 +22,7 @@ class FoldedLinear:
     float32 room that all layers use in turn, since fresh memory costs more than the sums.
     """
 
-    def __init__(self, *layers: Any, dtype: torch.dtype, scratch: Tensor) -> None:
+    def __init__(self, *layers: Any, dtype: torch.dtype, scratch: Tensor, reused: bool = True) -> None:
         downs = [layer.lora_A[layer.active_adapters[0]].weight for layer in layers]
         ups = [
             layer.lora_B[layer.active_adapters[0]].weight * layer.scaling[layer.active_adapters[0]] for layer in layers
@@ -36,7 +36,7 @@ class FoldedLinear:
                 _fold(*part, scratch)
             biases = [layer.base_layer.bias for layer in layers]
             bias = None if biases[0] is None else torch.cat(biases).to(dtype)
-        self.fold = Fold(weight, bias, a.detach().to(dtype), b.detach().to(dtype))
+        self.fold = Fold(weight, bias, a.detach().to(dtype), b.detach().to(dtype), reused)
         self.link = _Adapter.apply(a, b, self.fold)
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -72,8 +72,8 @@ def _dither(shape: torch.Size, device: torch.device) -> Tensor:
 class Fold(Matrix):
     """W + B·A, and the gradients of A and B as the passes' backward steps bring them."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor) -> None:
-        super().__init__(weight, bias)
+    def __init__(self, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, reused: bool) -> None:
+        super().__init__(weight, bias, reused)
         self.a, self.b = a, b
         self.waiting: list[tuple[Tensor, Tensor]] = []
         self.waiting_rows = 0

@@ -10,6 +10,7 @@ from blt_reasoner.forecast import Forecaster
 from blt_reasoner.heads import InfoNCEHead, Projector, Standardiser
 from blt_reasoner.memory import Memory
 from blt_reasoner.packing import Packing, pack
+from blt_reasoner.products import PASSES_WORTH_A_LAYOUT
 from blt_reasoner.runner import Runner, States
 from blt_reasoner.settings import ModelSettings
 from blt_reasoner.step_attention import StepAttention
@@ -61,7 +62,9 @@ class LatentModel(nn.Module):
         return self.embedding_rms.device
 
     def runner(self) -> Runner:
-        return self.backbone.runner(checkpointing=self.settings.activation_checkpointing)
+        passes = self.settings.parallel_passes or self.settings.num_slots
+        reused = passes >= PASSES_WORTH_A_LAYOUT or not torch.is_grad_enabled()
+        return self.backbone.runner(checkpointing=self.settings.activation_checkpointing, reused=reused)
 
     def think(self, runner: Runner, questions: Ids, *, aligned: bool = False) -> Thought:
         """Read x, then feed each slot back to get the next.

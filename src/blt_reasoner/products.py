@@ -12,6 +12,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 TYPICAL_ROWS = 32  # oneDNN chooses a layout for this many, which serves any number
+PASSES_WORTH_A_LAYOUT = 8
 
 # oneDNN and torch each keep the kernels of the last 1,024 shapes, about half a gigabyte. A pack's shapes
 # serve one step and seldom come again, so a few are enough.
@@ -34,17 +35,13 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
-def _laid_out(weight: Tensor) -> Tensor:
-    if _has_onednn(weight.device, weight.dtype):
-        return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS)
-    return weight
-
-
 class Matrix:
-    """A weight [out, in] that serves many products, laid out once for each direction."""
+    """A weight [out, in] for products in both directions. If it is `reused` often, it is laid out once for each."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
-        self.dtype, self._weight, self._bias = weight.dtype, _laid_out(weight), bias
+    def __init__(self, weight: Tensor, bias: Tensor | None, reused: bool = True) -> None:
+        self.dtype, self._bias = weight.dtype, bias
+        self._lay_out = reused and _has_onednn(weight.device, weight.dtype)
+        self._weight = self._laid_out(weight)
 
     def forward(self, x: Tensor) -> Tensor:
         return linear(x.to(self.dtype), self._weight, self._bias)
@@ -56,4 +53,7 @@ class Matrix:
     @cached_property
     def _transposed(self) -> Tensor:
         """Made only when first needed, by when the activations of later layers have been freed."""
-        return _laid_out(self._weight.to_dense().T)
+        return self._laid_out(self._weight.to_dense().T)
+
+    def _laid_out(self, weight: Tensor) -> Tensor:
+        return torch.ops.mkldnn._reorder_linear_weight(weight, TYPICAL_ROWS) if self._lay_out else weight

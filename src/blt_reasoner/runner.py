@@ -35,7 +35,13 @@ class Runner:
     """The backbone as its weights stand now. Make a new one after each optimiser step."""
 
     def __init__(
-        self, model: Any, output: OutputLayer | None = None, *, adapters: bool = True, checkpointing: bool = False
+        self,
+        model: Any,
+        output: OutputLayer | None = None,
+        *,
+        adapters: bool = True,
+        checkpointing: bool = False,
+        reused: bool = True,
     ) -> None:
         self.lm = cast(Any, model.get_base_model() if isinstance(model, PeftModel) else model)
         self.embedding = self.lm.get_input_embeddings()
@@ -43,7 +49,7 @@ class Runner:
         self.output = output or OutputLayer(self.lm.get_output_embeddings(), self.embedding.weight.dtype)
         self.checkpointing = checkpointing
         dtype = compute_dtype(self.device, otherwise=self.embedding.weight.dtype)
-        fold = partial(FoldedLinear, dtype=dtype, scratch=torch.empty(0, device=self.device))
+        fold = partial(FoldedLinear, dtype=dtype, scratch=torch.empty(0, device=self.device), reused=reused)
         self.blocks = next(module for module in self.lm.base_model.modules() if isinstance(module, nn.ModuleList))
         self.forwards: Forwards = {}
         if adapters and all(map(has_stand_in, self.blocks)):

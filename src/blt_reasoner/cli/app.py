@@ -146,7 +146,7 @@ class ReasonerCLI(LightningCLI):
             return
         for callback in self.trainer.checkpoint_callbacks:
             if isinstance(callback, Checkpoints):
-                print(f"Checkpoint: {os.path.relpath(callback.last_model_path)}")
+                print(f"Checkpoint: {callback.last_model_path.removeprefix(f'{Path.cwd()}{os.sep}')}")
         if isinstance(self.trainer.logger, TensorBoardLogger):
             beside = Path(sys.executable).with_name("tensorboard")  # the environment need not be active
             program = os.path.relpath(beside) if beside.exists() and not shutil.which(beside.name) else beside.name

@@ -9,7 +9,6 @@ from blt_reasoner.errors import ReasonerError, require_at_least
 Splits = dict[str, list[dict[str, str | list[str]]]]
 GENERATORS = "word_problems", "chains"
 HELD_OUT = 128  # word problems for validation, and as many for the test
-DIGITS = range(1, 8)
 WORDINGS = 8  # of each word problem in training
 CHAINS, HELD_OUT_CHAINS = 65_536, 512
 
@@ -78,11 +77,9 @@ def word_problems() -> Splits:
             "answer": str(answer),
         }
 
-    sums = [(sign, a, b, c) for sign, a, b, c in product("+-", DIGITS, DIGITS, DIGITS) if sign == "+" or a + b >= c]
+    digits = range(2, 10)
+    sums = [(sign, a, b, c) for sign, a, b, c in product("+-", digits, digits, digits) if sign == "+" or a + b >= c]
     generator.shuffle(sums)
-    # Training keeps an example of every step, so that a held-out problem is a new combination of known ones.
-    needed = {step: (sign, a, b, c) for sign, a, b, c in sums for step in ((a, b), (a + b, sign, c))}
-    sums.sort(key=set(needed.values()).__contains__)
     return {
         "valid": [word(*numbers) for numbers in sums[:HELD_OUT]],
         "test": [word(*numbers) for numbers in sums[HELD_OUT : 2 * HELD_OUT]],

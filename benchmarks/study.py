@@ -32,7 +32,7 @@ STUDIES = {
         timed=True,
     ),
     "gsm8k": Study(
-        "--config gsm8k --config cpu --trainer.max_epochs 1",
+        "--config gsm8k --config cpu --trainer.max_epochs 1 --trainer.val_check_interval 1000",
         {
             "global_only": "--config global_only",
             "step": "--data.chunking step",

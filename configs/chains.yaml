@@ -3,13 +3,11 @@ model:
   backbone: distilbert/distilgpt2
   num_slots: 5
   bottleneck: masked
-  slot_scale: 4
+  slot_scale: 16
   max_new_tokens: 40
   learning_rate: 1.0e-3
   lora:
     rank: 32
-  loss:
-    lambda_kl: 1.0e-4
 data:
   source: chains
   target: answer
@@ -17,6 +15,6 @@ data:
 trainer:
   devices: 1
   default_root_dir: runs/chains
-  max_steps: 1000
+  max_steps: 800
   val_check_interval: 100
   check_val_every_n_epoch: null

@@ -29,7 +29,7 @@ class LossWeights:
     lambda_lm: float = 1.0
     lambda_id: float = 1.0
     lambda_slot: float = 1.0
-    lambda_kl: float = 1e-3
+    lambda_kl: float = 1e-4
     lambda_decor: float = 0.0
     lambda_mah: float = 1.0
     tau_infonce: float = 0.07

@@ -48,10 +48,8 @@ class _NLL(torch.autograd.Function):
         losses, slopes = [], []
         wide = states.new_empty(min(ROWS, len(states)), len(layer.weight), dtype=torch.float32)
         for part, ids in zip(states.split(ROWS), targets[:, None].split(ROWS), strict=True):
-            logits, log_p = (
-                linear(part.to(layer.weight.dtype), layer.weight, layer.bias),
-                wide[: len(part)],
-            )  # reused, as fresh memory is slow
+            logits = linear(part.to(layer.weight.dtype), layer.weight, layer.bias)
+            log_p = wide[: len(part)]  # reused, as fresh memory is slow
             torch.log_softmax(log_p.copy_(logits), -1, out=log_p)
             losses.append(-log_p.gather(1, ids)[:, 0])
             if ctx.needs_input_grad[0]:

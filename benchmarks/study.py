@@ -34,10 +34,11 @@ STUDIES = {
     "gsm8k": Study(
         "--config gsm8k --config cpu --trainer.max_epochs 1 --trainer.val_check_interval 1000",
         {
-            "global_only": "--config global_only --model.loss.lambda_decor 0",
-            "step": "--model.loss.lambda_decor 0",
-            "spread": "--data.chunking spread --model.loss.lambda_decor 0",
-            "step_decorrelated": "",
+            "global_only": "--config global_only",
+            "step": "--data.chunking step",
+            "spread": "--data.chunking spread",
+            # At a slot_scale of 1, this term's gradients explode.
+            "step_decorrelated": "--data.chunking step --model.loss.lambda_decor 50 --model.slot_scale 16",
         },
         "nll accuracy accuracy_low accuracy_high acc_z2y acc_z2y_swapped acc_within_problem "
         "acc_within_problem_swapped stable_rank stable_rank_centred spread swap_gap mah_error mah_error_constant "

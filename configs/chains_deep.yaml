@@ -17,6 +17,6 @@ data:
 trainer:
   devices: 1
   default_root_dir: runs/chains_deep
-  max_steps: 1500
+  max_steps: 3000
   val_check_interval: 100
   check_val_every_n_epoch: null

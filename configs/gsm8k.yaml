@@ -3,9 +3,6 @@ model:
   backbone: Qwen/Qwen3-1.7B-Base
   num_slots: 16
   bottleneck: masked
-  slot_scale: 16  # decorrelation needs it: at 1 its gradients explode
-  loss:
-    lambda_decor: 50
 data:
   source: openai/gsm8k
 trainer:

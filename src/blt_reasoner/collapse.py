@@ -22,7 +22,7 @@ CONSTANT = Collapse(
 COPIES = Collapse(
     "slot_spread",
     "the slots are copies of each other",
-    "Keep loss.lambda_slot above 0, and try data.chunking spread or a loss.lambda_decor above 0.",
+    "Keep loss.lambda_slot above 0, and try data.chunking spread, or loss.lambda_decor with slot_scale 16.",
 )
 SHRUNK = Collapse(
     "z_rms",

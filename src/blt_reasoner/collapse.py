@@ -32,7 +32,8 @@ SHRUNK = Collapse(
 IGNORED = Collapse(
     "swap_gap",
     "the decoder ignores the slots",
-    "Train for longer, or try bottleneck masked, more slots or a higher lora.rank.",
+    "This passes with more training if val/acc_slot_1, val/acc_slot_2 and so on are still rising. Otherwise try "
+    "slot_scale 16, more slots, a higher lora.rank, or bottleneck masked in place of strict.",
 )
 
 

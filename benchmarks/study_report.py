@@ -73,7 +73,7 @@ def _figure(curves: dict[str, list[Curves]]) -> Figure:
             left.plot(*zip(*run["accuracy"].items(), strict=True), color=f"C{index}", label=None if seed else arm)
     left.set(title="Validation accuracy, a line for each seed", xlabel="steps", ylim=(0, 1.03))
     left.yaxis.set_major_formatter(PercentFormatter(1))
-    left.legend(frameon=False)
+    figure.legend(loc="outside lower left", ncols=len(curves), frameon=False, fontsize="small")
     arm = next((arm for arm, seeds in curves.items() if "acc_slot_1" in seeds[0]), None)
     right.set_visible(arm is not None)
     if arm is not None:

@@ -9,7 +9,7 @@ model:
   lora:
     rank: 32
   loss:
-    lambda_lm: 8  # at 1, InfoNCE takes most of each step, and the decoder is slow to learn its sums
+    lambda_lm: 8  # at 1, the decoder is slow to learn its sums
 data:
   source: word_problems
 trainer:

@@ -1,9 +1,12 @@
 """The checkpoint's format: Lightning's, without the frozen backbone, plus a description of the model."""
 
+import logging
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import torch
+from lightning.pytorch.utilities import rank_zero_only
 
 from blt_reasoner.errors import ReasonerError
 from blt_reasoner.model import LatentModel
@@ -11,6 +14,8 @@ from blt_reasoner.saved import check_description, check_state, describe, saved_s
 
 KEY = "blt_reasoner"
 PREFIX = "model."
+
+report = rank_zero_only(logging.getLogger(__name__).warning)
 
 
 def read_checkpoint(path: str | Path) -> dict[str, Any]:
@@ -39,6 +44,19 @@ def complete(checkpoint: dict[str, Any], model: LatentModel) -> None:
     check_description(model, checkpoint.get(KEY), "the checkpoint")
     check_state(_trained(model), checkpoint["state_dict"], "The checkpoint")
     checkpoint["state_dict"] = model.state_dict(prefix=PREFIX) | checkpoint["state_dict"]
+
+
+def check_resumed(saved: Mapping[str, Any], asked: Mapping[str, Any]) -> None:
+    """Refuse a change of settings that could not take effect, and name each change to the loss."""
+    for name in "learning_rate", "weight_decay":
+        if asked[name] != saved[name]:
+            raise ReasonerError(
+                f"model.{name} is {asked[name]}, but a resumed run goes on with its saved "
+                f"optimiser, which has {saved[name]}. Leave the setting as it was, or start a new run."
+            )
+    for name, value in saved["loss"].items():
+        if asked["loss"][name] != value:
+            report(f"model.loss.{name} was {value:g} until now, and is {asked['loss'][name]:g} from here on.")
 
 
 def _trained(model: LatentModel) -> dict[str, torch.Tensor]:

@@ -194,12 +194,7 @@ class ReasonerLightningModule(LightningModule):
     def on_load_checkpoint(self, checkpoint: dict[str, Any]) -> None:
         checkpoints.complete(checkpoint, self.model)
         if self._trainer is not None and self.trainer.state.fn == "fit":
-            for name in "learning_rate", "weight_decay":
-                if (saved := checkpoint["hyper_parameters"][name]) != self.hparams[name]:
-                    raise ReasonerError(
-                        f"model.{name} is {self.hparams[name]}, but a resumed run goes on with its saved "
-                        f"optimiser, which has {saved}. Leave the setting as it was, or start a new run."
-                    )
+            checkpoints.check_resumed(checkpoint["hyper_parameters"], self.hparams)
 
     def _total_steps(self) -> float:
         steps = self.trainer.estimated_stepping_batches

@@ -112,6 +112,12 @@ def test_a_resumed_run_does_not_ignore_a_new_learning_rate(checkpoint):
         main(["fit", f"--ckpt_path={checkpoint}", "--model.learning_rate=0.5", "--trainer.default_root_dir=here"])
 
 
+def test_a_resumed_run_names_the_loss_weights_that_change(checkpoint, caplog):
+    main(["fit", f"--ckpt_path={checkpoint}", "--model.loss.lambda_lm=8", "--trainer.default_root_dir=here"])
+    changes = [message for message in caplog.messages if message.startswith("model.loss.")]
+    assert changes == ["model.loss.lambda_lm was 1 until now, and is 8 from here on."]
+
+
 def test_a_backbone_may_move_but_not_change(checkpoint, save_backbone):
     main(["predict", f"--ckpt_path={checkpoint}", f"--model.backbone={save_backbone('llama', torch.bfloat16)}"])
     assert len(lines()) == 7

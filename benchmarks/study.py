@@ -24,6 +24,8 @@ class Study(NamedTuple):
 
 
 CONTROLS = "no_cot", "explicit_cot", "pause", "no_infonce", "global_only"
+EVEN = "--model.loss.lambda_lm 1"
+DECORRELATED = "--model.loss.lambda_decor 50 --model.slot_scale 16"  # at a scale of 1, its gradients explode
 STUDIES = {
     "chains": Study(
         "--config chains",
@@ -34,11 +36,13 @@ STUDIES = {
     "gsm8k": Study(
         "--config gsm8k --config cpu --trainer.max_epochs 1 --trainer.val_check_interval 1000",
         {
-            "global_only": "--config global_only",
-            "step": "--data.chunking step",
-            "spread": "--data.chunking spread",
-            # At a slot_scale of 1, this term's gradients explode.
-            "step_decorrelated": "--data.chunking step --model.loss.lambda_decor 50 --model.slot_scale 16",
+            "default": "",
+            "global_only": f"--config global_only {EVEN}",
+            "step": f"--data.chunking step {EVEN}",
+            "spread": f"--data.chunking spread {EVEN}",
+            "global_decorrelated": f"--config global_only {EVEN} {DECORRELATED}",
+            "step_decorrelated": f"--data.chunking step {EVEN} {DECORRELATED}",
+            "global_weighted": "--config global_only",
         },
         "nll accuracy accuracy_low accuracy_high acc_z2y acc_z2y_swapped acc_within_problem "
         "acc_within_problem_swapped stable_rank stable_rank_centred spread swap_gap mah_error mah_error_constant "

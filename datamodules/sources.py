@@ -86,5 +86,6 @@ def _download(name: str, subset: str | None) -> dict:
         return datasets.load_dataset(name, subset or ("main" if name == "openai/gsm8k" else None))
     except Exception as error:  # the Hub's client, the network and `datasets` each have their own kinds
         raise ReasonerError(
-            f"The data source {name} is not a file or folder here, and did not load from the Hub: {first_line(error)}"
+            f"The data source {name} is not a file or folder here, and did not load from the Hub "
+            f"({first_line(error)}). If you have a local copy, give it as data.source."
         ) from error

@@ -1,5 +1,7 @@
 """The error for faults that a user can mend."""
 
+import textwrap
+
 
 class ReasonerError(ValueError):
     """Names a value, where it came from and what to do. The command line prints it without a traceback."""
@@ -19,4 +21,4 @@ def require_one_of(name: str, value: str, choices: tuple[str, ...]) -> None:
 
 def first_line(error: BaseException) -> str:
     """A library's complaint, short enough to quote in ours."""
-    return str(error).strip().partition("\n")[0][:300] or type(error).__name__
+    return textwrap.shorten(str(error).strip().partition("\n")[0], 400, placeholder=" …") or type(error).__name__

@@ -118,6 +118,21 @@ def test_a_resumed_run_names_the_loss_weights_that_change(checkpoint, caplog):
     assert changes == ["model.loss.lambda_lm was 1 until now, and is 8 from here on."]
 
 
+def test_a_config_alone_cannot_move_a_resumed_run_to_other_data(backbone):
+    mine, other = write_rows("mine.jsonl", rows(6)), write_rows("other.jsonl", rows(7))
+    for name in "mine", "other":
+        Path(f"{name}.yaml").write_text(f"data: {{source: {name}.jsonl}}")
+    main(fit_flags(backbone, mine, "--trainer.max_steps=1"))
+    resume = ["fit", "--ckpt_path=runs", "--trainer.max_steps=2"]
+    with pytest.raises(SystemExit, match=r"trained on .*mine\.jsonl, but the config names other\.jsonl"):
+        main([*resume, "--config=other.yaml"])
+    assert last_checkpoint("runs")["global_step"] == 1
+    main([*resume, "--config=mine.yaml"])
+    main([*resume, "--config=mine.yaml", f"--data.source={other}", "--trainer.max_steps=3"])
+    saved = last_checkpoint("runs")
+    assert saved["global_step"] == 3 and saved["datamodule_hyper_parameters"]["source"].endswith("other.jsonl")
+
+
 def test_a_backbone_may_move_but_not_change(checkpoint, save_backbone):
     main(["predict", f"--ckpt_path={checkpoint}", f"--model.backbone={save_backbone('llama', torch.bfloat16)}"])
     assert len(lines()) == 7

@@ -19,7 +19,7 @@ from lightning.pytorch.loggers import TensorBoardLogger
 
 from blt_reasoner.callbacks import Checkpoints, ProgressBar
 from blt_reasoner.callbacks.checkpoints import LAST
-from blt_reasoner.cli.runs import find_checkpoint, with_shipped_configs
+from blt_reasoner.cli.runs import check_source, find_checkpoint, with_shipped_configs
 from blt_reasoner.cli.trainer import CommandTrainer
 from blt_reasoner.datamodules import GSM8KDataModule
 from blt_reasoner.errors import ReasonerError
@@ -31,6 +31,7 @@ CONFIG = "config.yaml"
 NEEDLESS_WARNINGS = (
     ".*does not have many workers",  # batches are text
     ".*Using `DistributedSampler` with the dataloaders",  # ours repeats no row
+    "Total length of `list` across ranks is zero",  # validation was turned off
     ".*is smaller than the logging interval",  # steps are counted across epochs
     ".*Couldn't infer the batch indices",
     ".*configure_optimizers` will be overridden",  # the user asked for that
@@ -102,6 +103,8 @@ class ReasonerCLI(LightningCLI):
             restored = [*run_config, "--config", json.dumps(settings)]
             self.config = parser.parse_args([self.command, *restored, *self.words[1:]])
             self.source_given = given.data.source == self.config[self.command].data.source
+            if self.command == "fit" and "source" in settings["data"]:
+                check_source(settings["data"]["source"], self.config.fit.data.source, self.words)
         elif self.command != "fit":
             raise ReasonerError(f"{self.command} needs --ckpt_path: a checkpoint, or a folder of runs for its newest.")
         self.config[self.command].ckpt_path = self.checkpoint and str(self.checkpoint)

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import blt_reasoner.configs
+from blt_reasoner.backbone import locate
 from blt_reasoner.callbacks.checkpoints import LAST
 from blt_reasoner.errors import ReasonerError
 
@@ -30,3 +31,12 @@ def find_checkpoint(given: str | None, root: str) -> Path | None:
     if not found and given != "auto":
         raise ReasonerError(f"There is no {LAST} in {folder}. To resume if there is one and else start, use auto.")
     return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
+
+
+def check_source(saved: str, asked: str, words: list[str]) -> None:
+    """A run often overrides its config's source, and resuming with that config alone must not move it to other data."""
+    if saved not in (asked, locate(asked)) and not any(word.partition("=")[0] == "--data.source" for word in words):
+        raise ReasonerError(
+            f"This run was trained on {saved}, but the config names {asked}. "
+            "Add --data.source with the one that it should go on with."
+        )

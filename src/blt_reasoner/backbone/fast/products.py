@@ -1,7 +1,7 @@
 """Matrix products that need no autograd, through oneDNN on an x86 CPU and through plain torch elsewhere.
 
 On a CPU, `F.linear` lays its weight out anew for each call, which is half the cost of a product with a few
-rows. In float32 it also goes to MKL, which on AMD's cores runs at half of oneDNN's rate.
+rows. In float32 it also goes to MKL, which on AMD's cores with AVX-512 runs at half of oneDNN's rate.
 """
 
 import os
@@ -36,9 +36,16 @@ def _has_onednn(device: torch.device, dtype: torch.dtype) -> bool:
     return dtype in types and torch.backends.cpu.get_cpu_capability().startswith("AVX")
 
 
+def _suits_onednn(x: Tensor, weight: Tensor) -> bool:
+    """With AVX2 alone, it takes up to twice as long as MKL over a transposed matrix in float32."""
+    if x.dtype != torch.float32 or weight.is_mkldnn or (weight.is_contiguous() and x.is_contiguous()):
+        return True
+    return torch.backends.cpu.get_cpu_capability() != "AVX2"
+
+
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """x·weightᵀ + bias, all of one type."""
-    if not torch.compiler.is_compiling() and _has_onednn(x.device, x.dtype):
+    if not torch.compiler.is_compiling() and _has_onednn(x.device, x.dtype) and _suits_onednn(x, weight):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
     return F.linear(x, weight, bias)
 

@@ -7,6 +7,9 @@ model:
   learning_rate: 5.0e-4  # at 1e-3, the slots collapse before the last has learned
   lora:
     rank: 32
+  loss:  # the default weights have not been run at this depth
+    lambda_lm: 1
+    lambda_words: 0
 data:
   source: chains
   chains:

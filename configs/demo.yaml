@@ -7,8 +7,6 @@ model:
   learning_rate: 1.0e-3
   lora:
     rank: 32
-  loss:
-    lambda_lm: 8  # at 1, the decoder is slow to learn its sums
 data:
   source: word_problems
 trainer:

@@ -2,5 +2,7 @@
 model:
   num_slots: 0
   bottleneck: open
+  loss:
+    lambda_lm: 1
 data:
   target: solution

@@ -3,8 +3,6 @@ model:
   backbone: Qwen/Qwen3-1.7B-Base
   num_slots: 16
   bottleneck: masked
-  loss:
-    lambda_lm: 8  # at 1, the InfoNCE terms cost the decoder NLL and swap gap
 data:
   source: openai/gsm8k
 trainer:

@@ -7,15 +7,12 @@ model:
   learning_rate: 1.0e-3
   lora:
     rank: 32
-  loss:
-    lambda_words: 5
 data:
   source: ./data/mawps
   target: answer
-  chunking: result
   batch_size: 32
 trainer:
   default_root_dir: runs/mawps
-  max_steps: 800
-  val_check_interval: 400
+  max_steps: 1500
+  val_check_interval: 500
   check_val_every_n_epoch: null

@@ -2,3 +2,5 @@
 model:
   pause: true
   bottleneck: open
+  loss:
+    lambda_lm: 1

@@ -50,7 +50,7 @@ class GSM8KDataModule(LightningDataModule):
         batch_size: int = 16,
         val_size: int | None = None,
         target: Target = "solution",
-        chunking: Chunking = "step",
+        chunking: Chunking = "result",
         columns: Columns = Columns(),
         chains: Chains = Chains(),
         seed: int | None = None,

@@ -169,7 +169,9 @@ class ReasonerLightningModule(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        if isinstance(checkpoint_path, str | Path) and Path(checkpoint_path).is_file():
-            checkpoint_format.check_class(checkpoint_format.read_checkpoint(checkpoint_path), cls)
+        saved = checkpoint_format.peek(checkpoint_path)
+        checkpoint_format.check_class(saved, cls)
+        # Lightning builds the module before any migration, so a weight that the file lacks would get today's default.
+        kwargs.setdefault("loss", saved[checkpoint_format.KEY]["settings"]["loss"])
         kwargs.setdefault("callbacks", DEFAULT_CALLBACKS)  # never one that the file names
         return super().load_from_checkpoint(checkpoint_path, *args, **kwargs)

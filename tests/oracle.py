@@ -109,17 +109,22 @@ def contrast(head, standardiser, queries, texts, model):
 
 
 def words_loss(model, problems, z):
-    """Without the head that only serves the readout."""
+    """The head that only serves the readout adds a gradient, and nothing to the value."""
     term, tokenizer, losses = model.terms.words, model.backbone.tokens.tokenizer, []
-    keys = term.key((model.backbone.peft.get_input_embeddings().weight.float() - term.centre) / term.size)
+    embedding = model.backbone.peft.get_input_embeddings()
+    vectors = embedding(torch.arange(len(embedding.weight), device=z.device))
+    keys = term.key((vectors.float() - term.centre) / term.size)
     for row, problem in enumerate(problems):
+        used, own = torch.zeros(z.size(1), 12, device=z.device), []
         for slot, (chunk, cut) in enumerate(zip(problem.chunks(z.size(1)), problem.results(z.size(1)), strict=True)):
             queries = term.query(z[row, slot]).view(12, -1)
-            for text, places in (cut.result if cut else "", queries[:4]), (cut.before if cut else chunk, queries[4:]):
+            for text, places in (cut.result if cut else "", range(4)), (cut.before if cut else chunk, range(4, 12)):
                 ids = tokenizer(f" {text.strip()}", add_special_tokens=False).input_ids if text.strip() else []
-                for token, query in zip(reversed(ids), places, strict=False):
-                    rivals = [token, *(set(term.rivals.tolist()) - {token, -1})]
-                    losses.append(-(keys[rivals] @ query * 2 / len(query) ** 0.5).log_softmax(0)[0])
+                for token, place in zip(reversed(ids), places, strict=False):
+                    rivals, used[slot, place] = [token, *(set(term.rivals.tolist()) - {token, -1})], 1
+                    own.append(-(keys[rivals] @ queries[place] * 2 / queries.size(1) ** 0.5).log_softmax(0)[0])
+        doubt = F.binary_cross_entropy_with_logits(term.used(z[row].detach()), used)
+        losses += [value + 0.01 * (doubt - doubt.detach()) for value in own]
     return torch.stack(losses).mean()
 
 

@@ -5,8 +5,9 @@ arms:
   no_cot: --config no_cot
   pause: --config pause
   explicit_cot: --config explicit_cot
-  no_infonce: --config no_infonce
-  global_only: --config global_only
+  infonce_only: --model.loss.lambda_lm 1 --model.loss.lambda_words 0
+  no_infonce: --config no_infonce --model.loss.lambda_lm 1
+  global_only: --config global_only --model.loss.lambda_lm 1
   published: --config published
   coconut: --config coconut --model.num_slots 10  # two for each of the five steps
   codi: --config codi

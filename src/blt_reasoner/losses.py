@@ -29,14 +29,14 @@ class LossWeights:
         lambda_words: Cross-entropy on each step's result and the tokens before it, read from its slot.
     """
 
-    lambda_lm: float = 1.0
+    lambda_lm: float = 8.0
     lambda_id: float = 1.0
     lambda_slot: float = 1.0
     lambda_kl: float = 1e-4
     lambda_decor: float = 0.0
     lambda_mah: float = 1.0
     tau_infonce: float = TAU
-    lambda_words: float = 0.0
+    lambda_words: float = 5.0
 
     def __post_init__(self) -> None:
         require_at_least(0, **asdict(self))

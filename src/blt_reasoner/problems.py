@@ -40,7 +40,7 @@ class Problem:
     steps: Sequence[str] = ()
     answer: str = ""
     hidden_steps: int = 0
-    chunking: Chunking = "step"
+    chunking: Chunking = "result"
     slots: int | None = None
     origin: str = "a problem"
 

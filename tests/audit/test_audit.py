@@ -158,6 +158,7 @@ def test_the_report_needs_no_network_and_users_text_stays_text(checkpoint):
             "audit",
             f"--ckpt_path={checkpoint}",
             f"--data.source={write_rows('a.jsonl', records)}",
+            "--data.chunking=step",
             "--output=out",
             *QUIET,
         ]

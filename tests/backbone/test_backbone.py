@@ -105,7 +105,7 @@ def test_bad_settings_name_their_cause(backbone, options, message):
 
 
 def test_a_term_of_weight_zero_has_no_head(backbone):
-    model = make_module(backbone, loss=LossWeights(lambda_id=0, lambda_slot=0, lambda_mah=0)).model
+    model = make_module(backbone, loss=LossWeights(lambda_id=0, lambda_slot=0, lambda_words=0, lambda_mah=0)).model
     assert list(model.terms) == ["lm", "kl"]
 
 

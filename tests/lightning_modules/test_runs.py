@@ -174,14 +174,14 @@ def test_each_setting_that_changes_is_printed_and_no_other(fit, caplog):
     fit("--trainer.max_steps=1")
     changes = {
         "data": {"target": "answer", "chunking": "spread"},
-        "model": {"loss": {"lambda_lm": 8}, "warmup_steps": 3},
+        "model": {"loss": {"lambda_lm": 2}, "warmup_steps": 3},
         "trainer": {"max_steps": 2, "log_every_n_steps": 5},
         "checkpoints": {"every_n_steps": 7},
     }
     Path("other.yaml").write_text(json.dumps(changes))
     main(["fit", "--ckpt_path=runs", "--config=other.yaml"])
     printed = [message for message in caplog.messages if "until now" in message]
-    assert "model.loss.lambda_lm was 1 until now, and is 8 from here on." in printed
+    assert "model.loss.lambda_lm was 8 until now, and is 2 from here on." in printed
     names = "data.target data.chunking model.loss.lambda_lm model.warmup_steps trainer.max_steps"
     names += " trainer.log_every_n_steps checkpoints.every_n_steps"
     assert sorted(message.split()[0] for message in printed) == sorted(names.split())

@@ -17,9 +17,11 @@ from blt_reasoner.losses import LossWeights
 from blt_reasoner.model import asking
 from blt_reasoner.model.asking import Answered
 from blt_reasoner.problems import Attempt
+from blt_reasoner.training.calibration import calibrate
+from blt_reasoner.training.objective import term_values
 from blt_reasoner.training.words import StepWords
 from tests import oracle
-from tests.helpers import BOTTLENECKS, QUIET, lines, make_model, problems, rows
+from tests.helpers import BOTTLENECKS, QUIET, lines, make_model, make_module, problems, rows
 
 QUESTIONS = [row["question"] for row in rows(5)]
 
@@ -125,6 +127,13 @@ def test_a_trained_term_on_words_reads_each_steps_result_back(backbone):
         optimizer.step()
     found = Reasoner(model).solve([problem.question for problem in batch], return_readout=True)
     assert [solution.readout for solution in found] == [["1", "pens 1", "2"], ["2", "pens 1", "1"]]
+
+
+def test_without_gold_steps_the_term_on_words_is_zero_and_leaves_the_readout_to_the_output_layer(backbone):
+    model, batch = make_module(backbone).model, [Problem(f"Box {n} is a red box.", [], "1") for n in (1, 2)]
+    calibrate(model, batch)
+    assert term_values(BatchPass(model, batch))["words"] == 0
+    assert all(said.startswith("next: ") for said in Reasoner(model).solve("A box?", return_readout=True)[0].readout)
 
 
 def test_solve_predict_and_test_agree(checkpoint, data_folder, capsys):

@@ -55,7 +55,6 @@ def test_controls_and_options_match(backbones, family, options):
 @pytest.mark.parametrize("chunking", ["step", "result"])
 def test_the_term_on_words_matches(backbone, chunking):
     model = make_model(backbone, num_slots=5, loss=LossWeights(lambda_words=2))
-    model.terms.words.used.requires_grad_(False)
     assert_matches(model, [replace(problem, chunking=chunking) for problem in problems(4)])
 
 

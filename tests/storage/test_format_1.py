@@ -43,6 +43,13 @@ def test_the_checkpoint_the_export_and_a_new_export_give_the_stored_answers():
             assert found == pytest.approx([*row["slots"], row["forecast"]], abs=2e-3)
 
 
+def test_the_checkpoint_keeps_its_loss_from_a_url_and_from_an_open_file():
+    path = Path("run/last.ckpt").resolve()
+    with path.open("rb") as file:
+        for source in path.as_uri(), file:
+            assert ReasonerLightningModule.load_from_checkpoint(source).model.settings.loss.lambda_words == 0
+
+
 def test_the_run_resumes_with_its_optimiser_its_place_and_its_held_out_rows(caplog):
     before = read_checkpoint("run/last.ckpt")
     main(["fit", "--ckpt_path=run", "--trainer.max_steps=151", "--trainer.log_every_n_steps=1"])

@@ -24,7 +24,7 @@ def test_slots_start_from_the_adapters_of_a_written_chain_of_thought(backbone, d
     main(["fit", f"--init_from={source}", "--model.num_slots=2", f"--data.source={other}", "--data.val_size=0", *STILL])
     assert all(value.any() for value in part("new", "lora_B").values()) and last_checkpoint("new")["global_step"] == 1
     torch.testing.assert_close(part("new", "lora_"), part("runs", "lora_"), atol=0, rtol=0)
-    assert ": adapters. Fresh: projector, terms.id, terms.slot, terms.mah, the optimiser." in caplog.text
+    assert ": adapters. Fresh: projector, terms.id, terms.slot, terms.words, terms.mah, the optimiser." in caplog.text
     assert part("new", "projector.standardise.mean").popitem()[1].any()
     main(["test", "--ckpt_path=new", "--sources", write_rows("all.jsonl", rows(33)), "--output=out.json", *QUIET])
     assert json.loads(Path("out.json").read_text())["sets"][0]["trained"] == 30

@@ -96,11 +96,11 @@ def test_schedules_and_draws_resume_exactly(backbone, data_folder, ranks):
         for tag in ("slots", "weight_course", "weight_lm")
     }
     assert curves["slots"] == [0, 0, 1, 1, 2, 2] and curves["weight_course"] == [0, 1, 2, 3, 4, 5]
-    assert curves["weight_lm"] == pytest.approx([0, 1 / 3, 2 / 3, 1, 1, 1])
+    assert curves["weight_lm"] == pytest.approx([0, 8 / 3, 16 / 3, 8, 8, 8])
 
 
 def test_the_loss_is_the_weighted_sum_and_each_term_has_a_validation_figure(fit):
-    weights = {"lm": 1, "id": 1, "slot": 1, "kl": 1e-4, "decor": 2, "mah": 1, "long": 0.5, "scalar": 1}
+    weights = {"lm": 8, "id": 1, "slot": 1, "words": 5, "kl": 1e-4, "decor": 2, "mah": 1, "long": 0.5, "scalar": 1}
     fit(terms={"long": Returns("long", weight=0.5), "scalar": Returns("scalar")}, loss=LossWeights(lambda_decor=2))
     logged, steps = scalars("."), torch.tensor([float(len(problem.steps)) for problem in problems(40)[21:]])
     assert logged["train/loss"] == pytest.approx(sum(w * logged[f"train/loss_{name}"] for name, w in weights.items()))
@@ -118,7 +118,7 @@ def test_the_loss_is_the_weighted_sum_and_each_term_has_a_validation_figure(fit)
         ({"terms": {"mine": Returns(object())}}, "which a checkpoint cannot hold"),
         ({"terms": {"kl": Returns()}}, "cannot be named 'kl'"),
         ({"terms": {"mine": Returns}}, "must be an instance"),
-        ({"schedules": {"lk": [[0, 1]]}}, "names 'lk', but the terms are: lm, id, slot, kl, mah"),
+        ({"schedules": {"lk": [[0, 1]]}}, "names 'lk', but the terms are: lm, id, slot, words, kl, mah"),
         ({"schedules": {"kl": [[0, 0], [100, 1]]}}, "shares of the run"),
     ],
 )

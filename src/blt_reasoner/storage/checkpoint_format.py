@@ -2,9 +2,11 @@
 
 import zipfile
 from collections.abc import Mapping
+from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
+import fsspec
 import torch
 from torch import nn
 
@@ -39,6 +41,17 @@ def read_checkpoint(path: str | Path) -> dict[str, Any]:
     except Exception as error:  # a zip file of another kind
         raise _unreadable(path, type(error).__name__) from error
     upgrade(checkpoint, str(path))
+    return checkpoint
+
+
+def peek(source: str | Path | IO) -> dict[str, Any]:
+    """A checkpoint from wherever Lightning takes one: a path, a URL or an open file, which is left as it was."""
+    if isinstance(source, str | Path) and Path(source).is_file():
+        return read_checkpoint(source)
+    with fsspec.open(str(source)) if isinstance(source, str | Path) else nullcontext(source) as file:
+        start, checkpoint = file.tell(), torch.load(file, map_location="cpu", weights_only=True)
+        file.seek(start)
+    upgrade(checkpoint, "The checkpoint")
     return checkpoint
 
 

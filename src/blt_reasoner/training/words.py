@@ -61,7 +61,9 @@ class StepWords(Term):
             doubt = F.binary_cross_entropy_with_logits(used, truth, reduction="none").mean((1, 2))[row]
         return Mean(losses + USED * (doubt - doubt.detach()))
 
-    def says(self, model: LatentModel, z: Tensor) -> list[list[str]]:
+    def says(self, model: LatentModel, z: Tensor) -> list[list[str]] | None:
+        if self.rivals[0] < 0:  # the training rows had no steps
+            return None
         with full_precision(z.device):
             scores = (self._queries(z) @ self._keys(model, self.rivals).T).masked_fill(self.rivals < 0, -torch.inf)
             ids = torch.where(self.used(z) > 0, self.rivals[scores.argmax(-1)], -1).flip(-1).tolist()

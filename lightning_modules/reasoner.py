@@ -169,7 +169,7 @@ class ReasonerLightningModule(LightningModule):
 
     @classmethod
     def load_from_checkpoint(cls, checkpoint_path: Any, *args: Any, **kwargs: Any) -> Self:
-        saved = checkpoint_format.peek(checkpoint_path)
+        saved = checkpoint_format.read_checkpoint(checkpoint_path)
         checkpoint_format.check_class(saved, cls)
         # Lightning builds the module before any migration, so a weight that the file lacks would get today's default.
         kwargs.setdefault("loss", saved[checkpoint_format.KEY]["settings"]["loss"])

@@ -1,5 +1,6 @@
 """Where a run lives, who may write there, and what a resumed run does about changed settings."""
 
+import io
 import json
 import os
 import re
@@ -288,6 +289,14 @@ def test_slurms_signal_saves_between_steps_and_only_a_requeued_job_takes_that_up
     torch.testing.assert_close(requeued, fresh, atol=0, rtol=0)
 
 
+def test_a_loaded_module_goes_where_map_location_put_the_saved_weights(checkpoint):
+    """Lightning moves it to the device of the first tensor, which must not be one of the backbone's."""
+    saved = torch.load(checkpoint)
+    first = next(iter(saved["state_dict"].values()))
+    ReasonerLightningModule.load_from_checkpoint(checkpoint).on_load_checkpoint(saved)
+    assert next(iter(saved["state_dict"].values())) is first
+
+
 def test_a_flipped_byte_is_refused_wherever_a_checkpoint_is_opened(checkpoint, backbone, data_folder):
     content = bytearray(checkpoint.read_bytes())
     weight = torch.load(checkpoint)["state_dict"]["model.projector.linear.weight"].numpy().tobytes()
@@ -295,8 +304,9 @@ def test_a_flipped_byte_is_refused_wherever_a_checkpoint_is_opened(checkpoint, b
     Path("flipped.ckpt").write_bytes(content)
     with pytest.raises(SystemExit, match="checksum is wrong"):
         main(["test", "--ckpt_path=flipped.ckpt"])
-    with pytest.raises(ReasonerError, match="checksum is wrong"):
-        ReasonerLightningModule.load_from_checkpoint("flipped.ckpt")
+    for source in "flipped.ckpt", Path("flipped.ckpt").absolute().as_uri(), io.BytesIO(content):
+        with pytest.raises(ReasonerError, match="checksum is wrong"):
+            ReasonerLightningModule.load_from_checkpoint(source)
     with pytest.raises(ReasonerError, match="checksum is wrong"):
         make_trainer().test(make_module(backbone), GSM8KDataModule(str(data_folder)), ckpt_path="flipped.ckpt")
 

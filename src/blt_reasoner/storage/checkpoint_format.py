@@ -1,13 +1,13 @@
 """The checkpoint's format: Lightning's, without the frozen backbone, plus a description of the model and the run."""
 
 import zipfile
-from collections.abc import Mapping
-from contextlib import nullcontext
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import IO, Any
 
-import fsspec
 import torch
+from lightning.fabric.utilities.cloud_io import get_filesystem
 from torch import nn
 
 from blt_reasoner.errors import ReasonerError
@@ -19,39 +19,22 @@ from blt_reasoner.storage.migration import migrate_checkpoint
 KEY = "blt_reasoner"
 SETTINGS, DATA_SETTINGS = "hyper_parameters", "datamodule_hyper_parameters"
 PREFIX = "model."
+type Source = str | Path | IO  # as Lightning takes a checkpoint: a path, a URL or an open file
 
 
-def check_whole(path: str | Path) -> None:
+def check_whole(source: Source) -> None:
     """A checkpoint is a zip file with a checksum for each tensor, which torch writes and does not read."""
-    if not Path(path).is_file():
-        raise ReasonerError(f"There is no checkpoint at {path}.")
-    try:
-        with zipfile.ZipFile(path) as archive:
-            damaged = archive.testzip()
-    except Exception as error:  # damage shows as an error of zip, I/O or Unicode, by where it lies
-        raise _unreadable(path, type(error).__name__) from error
+    with _reading(source) as file, zipfile.ZipFile(file) as archive:
+        damaged = archive.testzip()
     if damaged:
-        raise _unreadable(path, "a checksum is wrong")
+        raise _unreadable(source, "a checksum is wrong")
 
 
-def read_checkpoint(path: str | Path) -> dict[str, Any]:
-    check_whole(path)
-    try:
-        checkpoint = torch.load(path, map_location="cpu", weights_only=True)
-    except Exception as error:  # a zip file of another kind
-        raise _unreadable(path, type(error).__name__) from error
-    upgrade(checkpoint, str(path))
-    return checkpoint
-
-
-def peek(source: str | Path | IO) -> dict[str, Any]:
-    """A checkpoint from wherever Lightning takes one: a path, a URL or an open file, which is left as it was."""
-    if isinstance(source, str | Path) and Path(source).is_file():
-        return read_checkpoint(source)
-    with fsspec.open(str(source)) if isinstance(source, str | Path) else nullcontext(source) as file:
-        start, checkpoint = file.tell(), torch.load(file, map_location="cpu", weights_only=True)
-        file.seek(start)
-    upgrade(checkpoint, "The checkpoint")
+def read_checkpoint(source: Source) -> dict[str, Any]:
+    check_whole(source)
+    with _reading(source) as file:
+        checkpoint = torch.load(file, map_location="cpu", weights_only=True)
+    upgrade(checkpoint, _name(source))
     return checkpoint
 
 
@@ -89,11 +72,31 @@ def complete(checkpoint: dict[str, Any], module: nn.Module, model: LatentModel) 
     upgrade(checkpoint, "The checkpoint")
     restore(model, checkpoint[KEY], checkpoint[KEY]["ledger"], "the checkpoint")
     check_state(trained_state(module), checkpoint["state_dict"], "The checkpoint")
-    checkpoint["state_dict"] = module.state_dict() | checkpoint["state_dict"]
+    saved = checkpoint["state_dict"]  # they come first, as `load_from_checkpoint` takes its device from the first
+    checkpoint["state_dict"] = saved | module.state_dict() | saved
 
 
-def _unreadable(path: str | Path, cause: str) -> ReasonerError:
+@contextmanager
+def _reading(source: Source) -> Iterator[IO]:
+    """An open file is left where it was."""
+    try:
+        opening = get_filesystem(source).open(str(source)) if isinstance(source, str | Path) else nullcontext(source)
+        with opening as file:
+            start = file.tell()
+            yield file
+            file.seek(start)
+    except (FileNotFoundError, IsADirectoryError):
+        raise ReasonerError(f"There is no checkpoint at {source}.") from None
+    except Exception as error:  # damage shows as an error of zip, I/O, Unicode or pickle, by where it lies
+        raise _unreadable(source, type(error).__name__) from error
+
+
+def _name(source: Source) -> str:
+    return str(source) if isinstance(source, str | Path) else "The checkpoint"
+
+
+def _unreadable(source: Source, cause: str) -> ReasonerError:
     return ReasonerError(
-        f"{path} cannot be read: it is truncated, damaged or not a checkpoint ({cause}). "
+        f"{_name(source)} cannot be read: it is truncated, damaged or not a checkpoint ({cause}). "
         "Copy it again, or use the run's other checkpoint."
     )

@@ -9,4 +9,4 @@ arms:
   coconut: --config coconut
   codi: --config codi
   sim_cot: --config sim_cot
-figures: [acc_z2y, acc_result]
+figures: [acc_z2y, acc_chance, acc_result]

@@ -115,7 +115,7 @@ def test_a_study_with_a_users_term_survives_a_kill(backbone, data_folder, starte
         ("arms: {no: ''}", "in quotes"),
         ("arms: {a: '', A: ''}", "two arms"),
         ("arms: {a: codi}", "--config codi"),
-        ("arms: {a: --config cody}", "config cody is not a file"),
+        ("arms: {a: --config cody}", "arm a: The config cody is not a file"),
         ("arms: {a: {model: {num_slots: 2}}}", "must be text"),
         ("arms: {a: --data.source 'x}", "closing quotation"),
         ("arms: {a: '', b: --model.num_slot 3}", "The arm b: There is no setting model.num_slot"),

@@ -297,6 +297,15 @@ def test_a_loaded_module_goes_where_map_location_put_the_saved_weights(checkpoin
     assert next(iter(saved["state_dict"].values())) is first
 
 
+def test_a_folder_of_the_wrong_depth_is_answered_with_what_to_give(checkpoint):
+    shutil.copytree(checkpoint.parent, "study/ours/seed_0/version_0")
+    for folder in "study", "study/ours":
+        with pytest.raises(SystemExit, match="Give one run, such as study/ours/seed_0"):
+            main(["test", f"--ckpt_path={folder}"])
+    with pytest.raises(ReasonerError, match="is a folder"):
+        ReasonerLightningModule.load_from_checkpoint("study/ours/seed_0")
+
+
 def test_a_flipped_byte_is_refused_wherever_a_checkpoint_is_opened(checkpoint, backbone, data_folder):
     content = bytearray(checkpoint.read_bytes())
     weight = torch.load(checkpoint)["state_dict"]["model.projector.linear.weight"].numpy().tobytes()

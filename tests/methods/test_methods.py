@@ -102,6 +102,7 @@ def test_a_method_resumes_exactly_and_goes_through_every_command(backbone, data_
     assert [solution.text for solution in solutions] == [line["text"] for line in lines()]
     from_lens = [said.startswith("next: ") for said in solutions[0].readout]
     assert from_lens and all(from_lens) == (name != "sim_cot")  # which has a decoder of steps
+    assert f"blt_reasoner.methods.{name}." in Path("export/README.md").read_text()
 
 
 @pytest.mark.parametrize("name", ["coconut", "sim_cot"])

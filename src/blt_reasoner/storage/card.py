@@ -54,7 +54,7 @@ def card(model: LatentModel, name: str, history: History) -> str:
         settings=settings,
         backbone_on_hub=is_hub_id(settings.backbone),
         terms=model.named_terms(),
-        projector=own_parts(model)["projector"],
+        own=own_parts(model),
         data=data,
         steps=steps,
         scores=scores,

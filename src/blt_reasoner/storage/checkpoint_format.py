@@ -85,8 +85,10 @@ def _reading(source: Source) -> Iterator[IO]:
             start = file.tell()
             yield file
             file.seek(start)
-    except (FileNotFoundError, IsADirectoryError):
+    except FileNotFoundError:
         raise ReasonerError(f"There is no checkpoint at {source}.") from None
+    except IsADirectoryError:
+        raise ReasonerError(f"{source} is a folder. Give a checkpoint's file, such as version_0/last.ckpt.") from None
     except Exception as error:  # damage shows as an error of zip, I/O, Unicode or pickle, by where it lies
         raise _unreadable(source, type(error).__name__) from error
 

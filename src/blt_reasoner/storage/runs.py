@@ -26,7 +26,9 @@ def find_checkpoint(given: str | None, root: str) -> Path | None:
             f"{folder} is an export, for Reasoner.from_pretrained or --init_from. Give the run that it was made from."
         )
     if not found and given != "auto":
-        raise ReasonerError(f"There is no {LAST} in {folder}. To resume if there is one and else start, use auto.")
+        deeper = min(folder.glob(f"*/seed_*/*/{LAST}"), default=None) or min(folder.glob(f"*/*/{LAST}"), default=None)
+        advice = f"Give one run, such as {deeper.parents[1]}" if deeper else "For `fit` to start afresh, use auto"
+        raise ReasonerError(f"There is no {LAST} in {folder}. {advice}.")
     return max(found, key=lambda path: path.stat().st_mtime_ns, default=None)
 
 

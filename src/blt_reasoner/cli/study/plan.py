@@ -143,6 +143,9 @@ def _words(value: Any, origin: str) -> list[str]:
 def _check_flags(words: list[str], origin: str) -> None:
     if words and not words[0].startswith("-"):
         raise ReasonerError(f"{origin}: {words[0]!r} is not a flag. A config is given as --config {words[0]}.")
-    named = merged([layer for layer in read_layers(words) if layer.flag])
+    try:
+        named = merged([layer for layer in read_layers(words) if layer.flag])
+    except ReasonerError as error:
+        raise ReasonerError(f"{origin}: {error}") from error
     if ours := [name for name in OUR_FLAGS if name in named]:
         raise ReasonerError(f"{origin}: the study sets --{ours[0]} itself, from --seeds and --output.")

@@ -126,5 +126,7 @@ def _figure(runs: Sequence[Run]) -> Figure:
         axes[1].legend(frameon=False, ncols=1 + count // 9, fontsize="small")
     for plot in axes:
         plot.set_xlabel("steps")
+        plot.set_xlim(left=0)
+        plot.locator_params("x", integer=True)
         plot.spines[["top", "right"]].set_visible(False)
     return figure

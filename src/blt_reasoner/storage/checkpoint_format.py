@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import IO, Any
 
 import torch
-from lightning.fabric.utilities.cloud_io import get_filesystem
+from fsspec import url_to_fs
 from torch import nn
 
 from blt_reasoner.errors import ReasonerError
@@ -80,8 +80,8 @@ def complete(checkpoint: dict[str, Any], module: nn.Module, model: LatentModel) 
 def _reading(source: Source) -> Iterator[IO]:
     """An open file is left where it was."""
     try:
-        opening = get_filesystem(source).open(str(source)) if isinstance(source, str | Path) else nullcontext(source)
-        with opening as file:
+        path = str(source)
+        with url_to_fs(path)[0].open(path) if isinstance(source, str | Path) else nullcontext(source) as file:
             start = file.tell()
             yield file
             file.seek(start)
